@@ -1,0 +1,5 @@
+"""python -m cytomine_cellularity"""
+
+from .cli import main
+
+main()

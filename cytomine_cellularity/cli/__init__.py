@@ -1,0 +1,32 @@
+"""The command line. Commands import their work late, so that --help is quick."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import CellularityError
+from .demo import demo
+from .predict import predict
+
+
+class _Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (CellularityError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Program, commands=[predict, demo], context_settings={"max_content_width": 110})
+@click.version_option(__version__, prog_name="cytomine-cellularity")
+def program() -> None:
+    """Tumour purity and cellularity from H&E slides, on Cytomine and on disk. For research use only."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # A scheduler stops a job with SIGTERM. As an exception, it marks the job failed and removes half-written files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    program(arguments)

@@ -1,0 +1,1 @@
+"""The demo, and the stand-in Cytomine that it and the tests run against."""

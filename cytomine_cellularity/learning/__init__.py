@@ -1,0 +1,1 @@
+"""Classifiers, their validation, and the model file."""

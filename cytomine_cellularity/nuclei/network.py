@@ -1,0 +1,68 @@
+"""The default method: a small network, run on the CPU by ONNX Runtime."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from ..slides.slide import Box, Rgb
+from .peaks import CELL_PX, find_peaks, ray_directions
+from .table import Nuclei
+
+MPP = 0.5
+FEATURES_VERSION = 1
+HEIGHT_FEATURE = -3  # after the embedding come the height of the peak, and the mean and spread of the log radii
+_LONGEST_SHIFT_PX = 3.0
+_RADIUS_RANGE_PX = (1.5, 48.0)
+_EDGE_MARGIN_PX = 1.0  # keeps a cut nucleus wide enough for a valid outline
+
+
+@dataclass(frozen=True)
+class Network:
+    trunk: bytes  # ONNX: pixels to a centre map and feature maps
+    heads: bytes  # ONNX: feature maps and positions to shifts, radii and embeddings
+    threshold: float  # the lowest peak of the centre map that is a nucleus
+
+    @cached_property
+    def sessions(self) -> tuple[onnxruntime.InferenceSession, ...]:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # tiles run side by side, which scales better
+        options.log_severity_level = 4
+        options.enable_mem_pattern = False  # tiles come in many sizes
+        return tuple(
+            onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"]) for graph in (self.trunk, self.heads)
+        )
+
+    def find_nuclei(self, rgb: Rgb, window: Box, slide_size: NDArray[np.float64]) -> Nuclei:
+        """The nuclei in `rgb`, which shows `window` of a slide. What lies beyond `slide_size` is only context."""
+        trunk, heads = self.sessions
+        centre_map, *maps = trunk.run(None, {"rgb": np.ascontiguousarray(rgb.transpose(2, 0, 1))[None]})
+        # Blanked before the search, or a cut nucleus could lose to its own mirror image.
+        on_slide = Box(0, 0, *np.ceil(slide_size / CELL_PX - 0.5).astype(int).tolist())
+        cells = window.shrunk(CELL_PX)
+        visible = on_slide.within(cells).relative_to(cells).slices
+        blanked = np.zeros_like(centre_map)
+        blanked[visible] = centre_map[visible]
+        xy, height = find_peaks(blanked, self.threshold)
+        shift, log_radii, embedding = heads.run(None, {"xy": xy} | {f"map{i}": level for i, level in enumerate(maps)})
+
+        peak = xy.astype(np.float64) + window[:2]
+        centre = peak + shift.clip(-_LONGEST_SHIFT_PX, _LONGEST_SHIFT_PX)
+        centre = centre.clip(_EDGE_MARGIN_PX, slide_size - _EDGE_MARGIN_PX)
+        radii = np.exp(log_radii).clip(*_RADIUS_RANGE_PX)
+        size = log_radii.mean(axis=1)
+        features = np.column_stack([embedding, height, size, log_radii.std(axis=1)])
+        return Nuclei(peak, centre, _outlines(centre, radii, slide_size), features)
+
+
+def _outlines(
+    centre: NDArray[np.float64], radii: NDArray[np.float32], slide_size: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Rays stop at the slide's edge. An outline stays a star around its centre, so it cannot cross itself."""
+    rays = radii[..., None] * ray_directions()
+    cut = np.flatnonzero(np.minimum(centre, slide_size - centre).min(axis=1) < _RADIUS_RANGE_PX[1])
+    room = np.where(rays[cut] > 0, (slide_size - centre[cut])[:, None], centre[cut, None])
+    rays[cut] /= np.maximum(np.abs(rays[cut]) / room, 1).max(axis=2, keepdims=True)
+    return np.asarray(centre[:, None] + rays)

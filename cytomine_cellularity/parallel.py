@@ -1,0 +1,24 @@
+"""Runs work on threads. Decoding, OpenCV, GEOS, ONNX Runtime and sockets all release the interpreter's lock."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+def ordered_map(work: Callable[[Item], Outcome], items: Iterable[Item], threads: int) -> Generator[Outcome, None, None]:
+    """Like `map`, with only a few outcomes held at a time. The first error cancels what has not begun."""
+    pool = ThreadPoolExecutor(threads)
+    begun: deque[Future[Outcome]] = deque()
+    try:
+        for item in items:
+            begun.append(pool.submit(work, item))
+            if len(begun) > 4 * threads:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

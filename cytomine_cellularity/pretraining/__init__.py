@@ -1,0 +1,1 @@
+"""Trains the shipped model. The only package that imports torch (extra `pretrain`)."""

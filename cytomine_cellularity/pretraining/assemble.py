@@ -1,0 +1,163 @@
+"""From a trained network to the model file: its threshold, classifier, reference sample and figures."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..learning.classifier import Classifier, fit_classifier
+from ..learning.matching import match
+from ..learning.model import Model, Reference
+from ..nuclei.classes import BENIGN, CLASSES, MALIGNANT
+from ..nuclei.network import HEIGHT_FEATURE, MPP, Network
+from ..nuclei.table import Nuclei
+from ..slides.grid import BLOCK_PX, Grid
+from ..slides.local import ArraySlide
+from ..slides.slide import Box
+from ..slides.tiling import HALO_PX
+from .datasets import Field
+
+CELL_MARGIN_UM = 5.5
+_THRESHOLDS = np.arange(20, 46) / 100
+_EPITHELIAL = [MALIGNANT, BENIGN]
+_DIAGNOSIS_WEIGHT = 0.2  # as in the network's own loss
+_INVERSE_PENALTY = 0.01
+_REFERENCE_SIZES = {False: 8000, True: 5000}  # from the training patients, and from the set-aside ones
+
+
+@dataclass(frozen=True)
+class _Found:
+    """The nuclei found in a field's labelled part, and the classes that their labels allow."""
+
+    field: Field
+    features: NDArray[np.float32]
+    allowed: NDArray[np.bool_]
+    matched: int
+    labelled: int
+
+
+def assemble_model(graphs: tuple[bytes, bytes], head: Classifier, fields: list[Field], origin: dict[str, Any]) -> Model:
+    """`head` is the network's own last layer. It only shares out the labels that allow several classes."""
+    eager = Network(*graphs, threshold=float(_THRESHOLDS[0]))
+    candidates = [(field, _candidates(eager, field)) for field in fields]
+    held_out = [(field, nuclei) for field, nuclei in candidates if field.set_aside and not field.diagnosis]
+    mean_f1 = [np.mean(list(_detection([_label(*pair, at) for pair in held_out]).values())) for at in _THRESHOLDS]
+    threshold = float(_THRESHOLDS[np.argmax(mean_f1)])
+
+    found = [_with_diagnosis(_label(field, nuclei, threshold), head) for field, nuclei in candidates]
+    classifier = _fit([one for one in found if not one.field.set_aside], head)
+    checked = [one for one in found if one.field.set_aside]
+    figures = _detection([one for one in checked if not one.field.diagnosis]) | _classification(checked, classifier)
+    return Model(
+        title="network",
+        network=Network(*graphs, threshold),
+        classifier=classifier,
+        cell_margin_um=CELL_MARGIN_UM,
+        calibration={},
+        reference=_reference(found, np.random.default_rng(origin["seed"])),
+        validation={name: round(float(value), 3) for name, value in sorted(figures.items())},
+        origin=origin,
+    )
+
+
+def _candidates(network: Network, field: Field) -> Nuclei:
+    grid = Grid(ArraySlide(field.rgb), (MPP, MPP), MPP)
+    window = Box(0, 0, *(np.ceil(grid.size / BLOCK_PX) * BLOCK_PX).astype(int).tolist()).grown(HALO_PX)
+    return network.find_nuclei(grid.read(window), window, grid.size)
+
+
+def _label(field: Field, candidates: Nuclei, threshold: float) -> _Found:
+    def in_box(xy: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return np.asarray(((xy >= field.labelled_box[:2]) & (xy <= field.labelled_box[2:])).all(axis=1))
+
+    strong = candidates.features[:, HEIGHT_FEATURE] > threshold
+    nuclei, truth = candidates[strong & (in_box(candidates.centre) | bool(field.diagnosis))], in_box(field.xy)
+    rows, labels = match(nuclei.centre * MPP, field.xy[truth] * MPP)
+    allowed = np.ones((len(nuclei), len(CLASSES)), bool)
+    allowed[rows] = field.allowed[truth][labels]
+    return _Found(field, nuclei.features, allowed, len(rows), int(truth.sum()))
+
+
+def _head_probabilities(head: Classifier, features: NDArray[np.float32]) -> NDArray[np.float32]:
+    return head.probabilities(features[:, : len(head.weights)])
+
+
+def _with_diagnosis(found: _Found, head: Classifier) -> _Found:
+    """In a field with a diagnosis, the nuclei that plainly look epithelial take it as their label."""
+    if found.field.diagnosis:
+        epithelial = _head_probabilities(head, found.features)[:, _EPITHELIAL].sum(axis=1) > 0.6
+        found.allowed[epithelial] = np.array(CLASSES) == found.field.diagnosis
+    return found
+
+
+def _fit(found: Sequence[_Found], head: Classifier) -> Classifier:
+    features, allowed, weight = _pooled(found)
+    targets = _head_probabilities(head, features).astype(float) * allowed
+    targets *= (weight / weight.mean() / targets.sum(axis=1))[:, None]
+    return fit_classifier(features, targets, _INVERSE_PENALTY)
+
+
+def _pooled(found: Sequence[_Found]) -> tuple[NDArray[np.float32], NDArray[np.bool_], NDArray[np.float64]]:
+    """The features and labels of the labelled nuclei, weighted so that a patient counts as the root of their number."""
+    allowed = np.concatenate([one.allowed for one in found])
+    known = ~allowed.all(axis=1)
+    fields = [one.field for one in found for _ in range((~one.allowed.all(axis=1)).sum())]
+    sizes = Counter((field.dataset, field.patient) for field in fields)
+    weight = [sizes[f.dataset, f.patient] ** -0.5 * (_DIAGNOSIS_WEIGHT * 2 if f.diagnosis else 1) for f in fields]
+    return np.concatenate([one.features for one in found])[known], allowed[known], np.array(weight)
+
+
+def _reference(found: Sequence[_Found], rng: np.random.Generator) -> Reference:
+    """Drawn by the weights that the classifier was fitted with, so that the sample itself needs none."""
+    columns = []
+    for set_aside, size in _REFERENCE_SIZES.items():
+        group = [one for one in found if one.field.set_aside == set_aside]
+        features, allowed, weight = _pooled(group)
+        sources = [
+            (one.field.dataset, one.field.patient) for one in group for _ in range((~one.allowed.all(axis=1)).sum())
+        ]
+        rows = np.sort(rng.choice(len(weight), min(size, len(weight)), replace=False, p=weight / weight.sum()))
+        columns.append(
+            (
+                features[rows].astype(np.float16),
+                allowed[rows],
+                *np.array(sources)[rows].T,
+                np.full(len(rows), set_aside),
+            )
+        )
+    return Reference(*(np.concatenate(column) for column in zip(*columns, strict=True)))
+
+
+def _by_dataset(found: Sequence[_Found]) -> dict[str, list[_Found]]:
+    return {name: [one for one in found if one.field.dataset == name] for name in {one.field.dataset for one in found}}
+
+
+def _detection(found: Sequence[_Found]) -> dict[str, float]:
+    return {
+        f"{name}.detection_f1": 2
+        * sum(one.matched for one in group)
+        / sum(len(one.features) + one.labelled for one in group)
+        for name, group in sorted(_by_dataset(found).items())
+    }
+
+
+def _classification(found: Sequence[_Found], classifier: Classifier) -> dict[str, float]:
+    figures = {}
+    for name, group in _by_dataset(found).items():
+        features, allowed, _ = _pooled(group)
+        if group[0].field.diagnosis:
+            for diagnosis in ("benign", "malignant"):
+                calls = [
+                    classifier.probabilities(one.features).argmax(axis=1)
+                    for one in group
+                    if one.field.diagnosis == diagnosis
+                ]
+                figures[f"{name}.{diagnosis}_purity"] = float(np.mean([np.mean(call == MALIGNANT) for call in calls]))
+        elif len(features):
+            allowed[:, _EPITHELIAL] = allowed[:, _EPITHELIAL].any(axis=1, keepdims=True)
+            called = classifier.probabilities(features).argmax(axis=1)
+            figures[f"{name}.accuracy_3_classes"] = float(allowed[np.arange(len(called)), called].mean())
+    return figures

@@ -1,0 +1,110 @@
+"""The table of all nuclei as GeoParquet, written and read a batch at a time, and its copy for QuPath."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import shapely
+from numpy.typing import NDArray
+
+from ..nuclei.classes import CLASSES
+from ..vocabulary import CONCEPTS
+
+_STEPS_PER_PX = 16  # outlines are rounded to a binary fraction, which is exact as text and compresses well
+_ROW_GROUP = 16_384
+# A null crs says that these are pixels; without it, readers would take them for degrees.
+_GEO = {
+    "version": "1.1.0",
+    "primary_column": "geometry",
+    "columns": {"geometry": {"encoding": "WKB", "geometry_types": ["Polygon"], "crs": None}},
+}
+_SCHEMA = pa.schema(
+    {
+        "x": pa.float64(),
+        "y": pa.float64(),
+        "label": pa.string(),
+        "p_malignant": pa.float32(),
+        "area_um2": pa.float32(),
+        "geometry": pa.binary(),
+    },
+    metadata={"geo": json.dumps(_GEO)},
+)
+
+
+def nuclei_batch(
+    centre: NDArray[np.float64],
+    outline: NDArray[np.float64],
+    classes: NDArray[np.intp],
+    p_malignant: NDArray[np.float32],
+    area_um2: NDArray[np.float64],
+) -> pa.RecordBatch:
+    polygons = shapely.polygons(np.rint(outline * _STEPS_PER_PX) / _STEPS_PER_PX)
+    labels = np.array(CLASSES, object)[classes]
+    columns = [centre[:, 0], centre[:, 1], labels, p_malignant, area_um2.astype(np.float32), shapely.to_wkb(polygons)]
+    return pa.record_batch(columns, schema=_SCHEMA)
+
+
+class NucleiWriter:
+    def __init__(self, path: Path) -> None:
+        self._writer = pq.ParquetWriter(
+            path, _SCHEMA, compression="zstd", use_dictionary=["label"], write_statistics=["x", "y"]
+        )
+        self._waiting: list[pa.RecordBatch] = []
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self._waiting.append(batch)
+        if sum(map(len, self._waiting)) >= _ROW_GROUP:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
+
+    def _flush(self) -> None:
+        self._writer.write_table(pa.Table.from_batches(self._waiting, _SCHEMA))
+        self._waiting = []
+
+
+def read_centres(path: Path) -> NDArray[np.float64]:
+    with pq.ParquetFile(path) as file:
+        return np.column_stack([column.to_numpy() for column in file.read(["x", "y"]).columns])
+
+
+def read_outlines(path: Path, chosen: NDArray[np.bool_]) -> tuple[list[str], NDArray[np.object_]]:
+    """The labels and outlines of the chosen rows."""
+    start, labels, outlines = 0, [], []
+    for batch in _read_batches(path):
+        rows = batch.filter(chosen[start : start + len(batch)])
+        start += len(batch)
+        labels += rows["label"].to_pylist()
+        outlines += rows["geometry"].to_pylist()
+    return labels, shapely.from_wkb(np.array(outlines, object))
+
+
+def _read_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with pq.ParquetFile(path) as file:
+        yield from file.iter_batches(_ROW_GROUP)
+
+
+def write_geojson(nuclei: Path, path: Path) -> None:
+    """Each nucleus as a QuPath detection."""
+    with path.open("w", encoding="utf-8") as file:
+        file.write('{"type": "FeatureCollection", "features": [')
+        separator = "\n"
+        for batch in _read_batches(nuclei):
+            shapes = shapely.to_geojson(shapely.from_wkb(batch["geometry"].to_pylist()))
+            for shape, row in zip(shapes, batch.select(["label", "p_malignant", "area_um2"]).to_pylist(), strict=True):
+                label = row.pop("label")
+                properties = {
+                    "objectType": "detection",
+                    "classification": {"name": label, "color": CONCEPTS[label].rgb},
+                    "measurements": {key: round(value, 3) for key, value in row.items()},
+                }
+                file.write(
+                    f'{separator}{{"type": "Feature", "geometry": {shape}, "properties": {json.dumps(properties)}}}'
+                )
+                separator = ",\n"
+        file.write("\n]}\n")

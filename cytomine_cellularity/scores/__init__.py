@@ -1,0 +1,1 @@
+"""From classified nuclei to scores: pure functions."""

@@ -1,0 +1,1 @@
+"""All that knows Cytomine. docs/cytomine.md says how its generations differ."""

@@ -1,0 +1,84 @@
+"""Reads and writes an image's annotations. The only place that knows that Cytomine counts y from the bottom."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import shapely
+from shapely import Geometry
+
+from .connection import Connection, Json, PassingError, ServerError
+from .metadata import Domain
+
+
+@dataclass(frozen=True)
+class Annotation:
+    domain: Domain
+    user: int
+    shape: Geometry  # from the top left, like everything else in this program
+    terms: dict[int, set[int]]  # who gave each term
+    created_ms: float
+    reviewed: bool
+    commented: bool
+    parent: int | None  # for one in the review layer, the annotation that it is a copy of
+
+    @property
+    def id(self) -> int:
+        return self.domain.id
+
+
+class ImageAnnotations:
+    def __init__(self, connection: Connection, image: Json) -> None:
+        self.connection, self._image, self._height = connection, image["id"], image["height"]
+
+    def by_user(self, user: int, near: Geometry | None = None) -> list[Annotation]:
+        """One layer. Naming the user is also what makes a legacy server list a job's annotations."""
+        if near is None:
+            return self._read(user=user)
+        return self._read(user=user, bbox=",".join(map(str, self._flipped(near).bounds)))
+
+    def with_terms(self, terms: Sequence[int]) -> list[Annotation]:
+        """What people drew under these terms. A reviewed copy stands in for its original, whatever became of it."""
+        if not terms:
+            return []
+        listed = ",".join(map(str, terms))
+        drawn = [annotation for annotation in self._read(terms=listed) if not annotation.reviewed]
+        return sorted(drawn + self._read(terms=listed, reviewed="true"), key=lambda annotation: annotation.id)
+
+    def add(self, shapes: Sequence[tuple[Geometry, int]]) -> list[int]:
+        """Send shapes with their terms, once, and return their ids in order. Some may be stored even if it raises."""
+        body = [{"image": self._image, "location": self._flipped(shape).wkt, "term": [term]} for shape, term in shapes]
+        reply = self.connection.post("annotation.json", body)
+        outcome = reply.get("data", reply)  # Spring wraps it, and says HTTP 200 even when it stored nothing
+        if errors := outcome.get("errors"):
+            raise ServerError(f"The server refused {len(errors)} of {len(body)} nuclei: {errors[0]['message']}")
+        ids = [int(number) for number in re.findall(r"\d+", outcome.get("message", ""))]
+        if len(ids) != len(body) or outcome.get("success") is False:
+            raise PassingError(f"The server did not store all of {len(body)} nuclei, and gave no reason.")
+        return ids
+
+    def delete(self, annotation: Annotation) -> None:
+        self.connection.delete(f"annotation/{annotation.id}.json")
+
+    def _read(self, **filters: Any) -> list[Annotation]:
+        shown = {"showWKT": "true", "showTerm": "true", "showMeta": "true"}
+        items = self.connection.listing("annotation.json", image=self._image, **shown, **filters)
+        shapes = self._flipped(shapely.from_wkt([item["location"] for item in items])) if items else []
+        return [
+            Annotation(
+                domain=Domain.of(self.connection, item),
+                user=item["user"],
+                shape=shape,
+                terms={term: set() for term in item.get("term", ())}
+                | {link["term"]: set(link["user"]) for link in item.get("userByTerm") or ()},
+                created_ms=float(item["created"]),
+                reviewed=bool(item.get("reviewed")),
+                commented=bool(item.get("nbComments")),
+                parent=item.get("parentIdent"),
+            )
+            for item, shape in zip(items, shapes, strict=True)
+        ]
+
+    def _flipped(self, shapes: Any) -> Any:
+        return shapely.transform(shapes, lambda xy: xy * (1, -1) + (0, self._height))

@@ -1,0 +1,192 @@
+"""Talks to every generation of Cytomine through the Python client, adding time-outs, retries and real errors."""
+
+import base64
+import hmac
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import requests
+from cytomine import Cytomine
+from requests.adapters import HTTPAdapter
+
+from ..errors import CellularityError
+
+Json = dict[str, Any]
+Outcome = TypeVar("Outcome")
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_KEPT_CONNECTIONS = 32
+
+
+class ServerError(CellularityError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class PassingError(ServerError):
+    """Worth another try. If it was a write, the server may have carried it out all the same."""
+
+
+@dataclass(frozen=True)
+class Credentials:
+    host: str
+    public_key: str = field(repr=False)
+    private_key: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Patience:
+    connect_s: float = 5.0
+    reply_s: float = 120.0
+    pauses_s: tuple[float, ...] = (0.2, 1, 3, 8, 20)  # one before each retry
+
+
+class _Session(requests.Session):
+    """Takes the place of the client's own session, which has no time-out and knows one form of signature."""
+
+    def __init__(self, credentials: Credentials, patience: Patience) -> None:
+        super().__init__()
+        self._credentials, self._timeout = credentials, (patience.connect_s, patience.reply_s)
+        self.signs_path = True  # servers before December 2025 want the path in the signature; later ones refuse it
+        for scheme in ("http://", "https://"):
+            self.mount(scheme, HTTPAdapter(pool_maxsize=_KEPT_CONNECTIONS))
+
+    def request(self, *arguments: Any, **options: Any) -> requests.Response:  # type: ignore[override]
+        ours = {"auth": self._sign, "timeout": self._timeout, "allow_redirects": False}
+        return super().request(*arguments, **options | ours)
+
+    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        lines = [str(request.method), "", str(request.headers.get("content-type", "")), str(request.headers["date"])]
+        if self.signs_path:
+            lines.append(request.path_url[request.path_url.index("/api/") :])
+        digest = hmac.digest(self._credentials.private_key.encode(), "\n".join(lines).encode(), "sha1")
+        request.headers["authorization"] = (
+            f"CYTOMINE {self._credentials.public_key}:{base64.b64encode(digest).decode()}"
+        )
+        return request
+
+
+class _Client(Cytomine):  # type: ignore[misc]
+    def _start(self) -> None:
+        """The client's own start waits two minutes for a dead host, and makes itself a process-wide singleton."""
+
+
+class Connection:
+    """Safe to share between threads. The client's public calls hide every error, so its raw ones are used."""
+
+    def __init__(self, credentials: Credentials, patience: Patience | None = None) -> None:
+        self._patience = patience or Patience()
+        self._keys = credentials.public_key, credentials.private_key
+        if not all(key.isascii() and key.isprintable() and key == key.strip() for key in self._keys):
+            raise CellularityError("A key holds a space, a line break or another stray character. Copy it again.")
+        self._client = _Client(
+            credentials.host, *self._keys, use_cache=False, protocol="https", configure_logging=False
+        )
+        self._session = self._client._session = _Session(credentials, self._patience)
+        self.address: str = self._client._base_url(with_base_path=False)
+        self.user = self._log_in()
+
+    def get(self, path: str, **query: Any) -> Json:
+        return self.retrying(lambda: self._json(self._send("GET", path, self._client._get, query)))
+
+    def listing(self, path: str, **query: Any) -> list[Json]:
+        """Every item. Most lists come whole; those that do not are paged in both of the ways that servers know."""
+        reply = self.get(path, **query)
+        items: list[Json] = reply["collection"]
+        page_size = len(items)
+        while len(items) < reply["size"] and reply["collection"]:
+            paging = {"page": len(items) // page_size, "size": page_size, "offset": len(items), "max": page_size}
+            reply = self.get(path, **query | paging)
+            items += reply["collection"]
+        return items
+
+    def download(self, path: str, decode: Callable[[bytes], Outcome], **query: Any) -> Outcome:
+        """`decode` may raise `PassingError` to have the bytes fetched again."""
+        return self.retrying(lambda: decode(self._send("GET", path, self._client._get, query).content))
+
+    def put(self, path: str, body: Json) -> None:
+        self.retrying(lambda: self._send("PUT", path, self._client._put, json.dumps(body)))
+
+    def delete(self, path: str) -> None:
+        """What is already gone counts as deleted."""
+        try:
+            self.retrying(lambda: self._send("DELETE", path, self._client._delete))
+        except ServerError as error:
+            if error.status != 404:
+                raise
+
+    def post(self, path: str, body: Json | list[Json]) -> Json:
+        """Sent once, since nothing on the server de-duplicates. Wrap it in `retrying` with a look at what is there."""
+        return self._json(self._send("POST", path, self._client._post, json.dumps(body)))
+
+    def upload(self, path: str, filename: str, content: bytes, /, **query: Any) -> Json:
+        """Sent once, like `post`."""
+
+        def send(path: str) -> requests.Response:
+            url, files = self._client._base_url() + path, {"files[]": (filename, content)}
+            return self._session.post(url, files=files, params=query, headers=self._client._headers())
+
+        return self._json(self._send("POST", path, send))
+
+    def retrying(self, attempt: Callable[[], Outcome], retries: int | None = None) -> Outcome:
+        pauses_s = list(self._patience.pauses_s[:retries])
+        while True:
+            try:
+                return attempt()
+            except PassingError as error:
+                if not pauses_s:
+                    raise ServerError(str(error), error.status) from error
+                time.sleep(pauses_s.pop(0))
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _log_in(self) -> Json:
+        path = "user/current.json"
+        for self._session.signs_path in (True, False):
+            try:
+                user = self.retrying(lambda: self._json(self._send("GET", path, self._client._get, None)), retries=2)
+            except ServerError as error:
+                refusal = error
+                if error.status not in (302, 401, 403):
+                    raise ServerError(f"No Cytomine answers at {self.address}. {error}") from error
+            else:
+                return {key: user.get(key) for key in ("id", "algo", "job")}  # the whole reply holds the keys
+        raise ServerError(f"{self.address} does not accept these keys. Copy them from your account page. {refusal}")
+
+    def _send(self, method: str, path: str, call: Callable[..., requests.Response], *more: Any) -> requests.Response:
+        try:
+            response = call(path, *more)
+        except requests.RequestException as error:
+            raise PassingError(self._without_keys(f"{method} {path}: {error}")) from error
+        status = response.status_code
+        if status in (200, 206):
+            return response
+        reason = f"redirected to {response.headers['location']}" if response.is_redirect else _complaint(response)
+        kind = PassingError if status in _PASSING_STATUSES else ServerError
+        raise kind(self._without_keys(f"{method} {path} gave HTTP {status}: {reason}"), status)
+
+    def _without_keys(self, text: str) -> str:
+        for key in self._keys:
+            text = text.replace(key, "[key]")
+        return text
+
+    @staticmethod
+    def _json(response: requests.Response) -> Json:
+        try:
+            return dict(response.json())
+        except (ValueError, TypeError) as error:
+            raise PassingError(f"The reply to {response.request.path_url} is not Cytomine's JSON.") from error
+
+
+def _complaint(response: requests.Response) -> str:
+    try:
+        errors = response.json()["errors"]
+        first = errors[0] if isinstance(errors, list) else errors
+        return str(first["message"] if isinstance(first, dict) else first)
+    except (ValueError, LookupError, TypeError):
+        return str(response.reason)

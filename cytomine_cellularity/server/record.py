@@ -1,0 +1,109 @@
+"""The record, attached to each image, of which annotations are this program's and what became of them."""
+
+import gzip
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from shapely import Geometry
+
+from ..errors import CellularityError
+from .connection import Json
+from .metadata import Domain, read_file
+
+FORMAT_VERSION = 1
+_GRID_PX = 0.25  # outlines are sent on this grid, which survives a server that keeps two decimals
+_FILE = "record.json.gz"
+
+
+class State(StrEnum):
+    PENDING = "pending"  # about to be uploaded; after a crash it may or may not be there
+    UNTOUCHED = "untouched"
+    RETIRING = "retiring"  # about to be deleted by us, so its absence is no person's decision
+    TOUCHED = "touched"  # a person's work from then on
+    DELETED = "deleted"  # by a person
+
+
+def shape_key(shape: Geometry) -> bytes:
+    """Equal for the same outline, wherever it starts and whichever way it runs."""
+    return bytes(np.rint(shapely.get_coordinates(shapely.normalize(shape)) / _GRID_PX).astype(np.int64).tobytes())
+
+
+def ready_to_send(outlines: NDArray[np.object_]) -> NDArray[np.object_]:
+    """Rounded, and still valid, so that the server has nothing to change or refuse."""
+    rounded = shapely.transform(outlines, lambda xy: np.rint(xy / _GRID_PX) * _GRID_PX)
+    valid = np.where(shapely.is_valid(rounded), rounded, shapely.convex_hull(rounded))
+    return np.asarray(shapely.remove_repeated_points(valid))
+
+
+@dataclass(eq=False)
+class Prediction:
+    shape: Geometry  # as it was sent
+    label: str
+    term: int
+    user: int
+    job_layer: bool  # in the layer of a legacy job, from which no later job can delete
+    run: str  # the fingerprint of the model, regions and settings that made it
+    state: State = State.PENDING
+    id: int | None = None
+
+    @cached_property
+    def key(self) -> bytes:
+        return shape_key(self.shape)
+
+
+@dataclass
+class Record:
+    image: Domain
+    predictions: list[Prediction] = field(default_factory=list)
+    finished: Json | None = None  # the fingerprint and result of the last run, once all of it is on the server
+    scored_regions: list[int] = field(default_factory=list)  # annotations that may carry our properties
+    _file_ids: list[int] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, image: Domain) -> "Record":
+        """A crash or a second job can leave several versions. They are merged, the later one deciding."""
+        record, merged = cls(image), dict[object, Prediction]()
+        for file in image.files(_FILE):
+            stored = _parse(read_file(image.connection, file["id"]), file["filename"])
+            for entry in stored["predictions"]:
+                prediction = Prediction(
+                    **entry | {"shape": shapely.from_wkt(entry["shape"]), "state": State(entry["state"])}
+                )
+                merged[prediction.id or (prediction.user, prediction.key)] = prediction
+            record.finished = stored["finished"]
+            record.scored_regions = sorted({*record.scored_regions, *stored["scored_regions"]})
+            record._file_ids.append(file["id"])
+        record.predictions = list(merged.values())
+        return record
+
+    def save(self) -> None:
+        """Replaces only the versions that were read, so what another job wrote meanwhile is not lost."""
+        keys = "label", "term", "user", "job_layer", "run", "state", "id"
+        predictions = [{"shape": one.shape.wkt} | {key: getattr(one, key) for key in keys} for one in self.predictions]
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "predictions": predictions,
+            "finished": self.finished,
+            "scored_regions": self.scored_regions,
+        }
+        content = gzip.compress(json.dumps(stored).encode(), compresslevel=3, mtime=0)
+        self._file_ids = [self.image.attach(_FILE, content, replacing=self._file_ids)]
+
+
+def _parse(content: bytes, filename: str) -> Json:
+    try:
+        stored: Json = json.loads(gzip.decompress(content))
+        version = stored["format_version"]
+    except (OSError, EOFError, ValueError, KeyError) as error:
+        raise CellularityError(
+            f"The attached file {filename} is damaged, so earlier predictions cannot be told from people's work. "
+            "Delete it, and they will all be left alone."
+        ) from error
+    if version != FORMAT_VERSION:
+        raise CellularityError(f"The attached file {filename} is from a later release of this app. Upgrade it.")
+    return stored

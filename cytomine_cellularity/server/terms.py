@@ -1,0 +1,77 @@
+"""Which of a project's terms stand for which class or kind of region."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from ..errors import CellularityError
+from ..nuclei.classes import CLASSES, LABEL_CLASSES
+from ..vocabulary import CONCEPTS, meaning_of
+from .connection import Connection, Json, ServerError
+
+log = logging.getLogger(__name__)
+
+# What a term can be used for, and the concepts whose usual names find it.
+_ROLES = {name: (name,) for name in (*CLASSES, "non-cancer", "exclude", "checked")} | {"roi": ("tumour bed", "roi")}
+
+
+class Terms:
+    """`chosen` gives term ids for some roles; the rest are found by name. Any doubt is an error from the start."""
+
+    def __init__(self, connection: Connection, project: Json, chosen: Mapping[str, Sequence[int]]) -> None:
+        if not project.get("ontology"):
+            raise CellularityError("The project has no ontology, so nuclei can get no terms. Give it one.")
+        self._connection, self._project = connection, project
+        self.created: list[str] = []
+        terms = self._read()
+        if unknown := {term for ids in chosen.values() for term in ids} - {term["id"] for term in terms}:
+            raise CellularityError(f"The project's ontology has no term with the id {min(unknown)}.")
+        self.ids = {role: list(chosen.get(role, ())) for role in _ROLES}
+        for role, concepts in _ROLES.items():
+            needed = role != "non-cancer" or not all(self.ids[name] for name in LABEL_CLASSES[role])
+            if needed and not self.ids[role]:
+                self.ids[role] = [term for concept in concepts for term in _named(terms, concept)]
+        if shared := set(self.ids["roi"]) & set(self.ids["exclude"]):
+            raise CellularityError(f"Term {min(shared)} cannot mark both regions to analyse and areas to exclude.")
+
+    def existing_for(self, label: str) -> int | None:
+        """The class's own term or, in a project that only tells cancer from the rest, the non-cancer one."""
+        broader = self.ids["non-cancer"] if label in LABEL_CLASSES["non-cancer"] else []
+        return next(iter(self.ids[label] + broader), None)
+
+    def for_label(self, label: str) -> int:
+        """Creates the term if the project has none."""
+        return self.existing_for(label) or self._create(label)
+
+    def _create(self, label: str) -> int:
+        concept = CONCEPTS[label]
+
+        def attempt() -> None:
+            if not _named(self._read(), label):
+                body = {"name": concept.name, "color": concept.colour, "ontology": self._project["ontology"]}
+                self._connection.post("term.json", body)
+
+        try:
+            self._connection.retrying(attempt)
+        except ServerError as error:
+            raise CellularityError(
+                f'The term "{concept.name}" is needed and could not be created. Ask the owner of the ontology to add '
+                f"it, or choose another term for {label} nuclei. {error}"
+            ) from error
+        # Read back, since each generation wraps the new term differently.
+        self.ids[label] = _named(self._read(), label)
+        self.created.append(concept.name)
+        log.info('Created the term "%s".', concept.name)
+        return self.ids[label][0]
+
+    def _read(self) -> list[Json]:
+        return self._connection.listing(f"project/{self._project['id']}/term.json")
+
+
+def _named(terms: list[Json], concept: str) -> list[int]:
+    fitting = [term for term in terms if meaning_of(term["name"]) == concept]
+    if len(fitting) > 1:
+        names = " and ".join(f'"{term["name"]}" (id {term["id"]})' for term in fitting)
+        raise CellularityError(
+            f"Several terms could mean {concept}: {names}. Choose one when launching, or rename one."
+        )
+    return [term["id"] for term in fitting]

@@ -1,0 +1,128 @@
+"""What the analysis needs of a slide, wherever its pixels are."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..errors import CellularityError
+
+Rgb = NDArray[np.uint8]
+PixelSize = tuple[float, float]  # µm a pixel, across and down
+
+FINEST_MPP, COARSEST_MPP = 0.05, 0.8
+_OVERVIEW_BLOCK_PX = 2048
+
+
+class Box(NamedTuple):
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    @property
+    def width(self) -> int:
+        return self.right - self.left
+
+    @property
+    def height(self) -> int:
+        return self.bottom - self.top
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.top, self.bottom), slice(self.left, self.right)
+
+    def grown(self, margin: int) -> "Box":
+        return Box(self.left - margin, self.top - margin, self.right + margin, self.bottom + margin)
+
+    def within(self, other: "Box") -> "Box":
+        return Box(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
+
+    def relative_to(self, other: "Box") -> "Box":
+        return Box(self.left - other.left, self.top - other.top, self.right - other.left, self.bottom - other.top)
+
+    def shrunk(self, factor: int) -> "Box":
+        """The same place in an image `factor` times smaller, rounded outwards."""
+        return Box(self.left // factor, self.top // factor, -(-self.right // factor), -(-self.bottom // factor))
+
+    def split(self, side: int) -> list["Box"]:
+        return [
+            Box(x, y, x + side, y + side).within(self)
+            for y in range(self.top, self.bottom, side)
+            for x in range(self.left, self.right, side)
+        ]
+
+
+class Level(NamedTuple):
+    box: Box
+    downsample: float
+
+
+class Slide(Protocol):
+    """`read` may be called from several threads at once. Both methods return unscanned areas as white."""
+
+    levels: Sequence[Level]  # full resolution first
+    mpp: PixelSize | None  # as the source states it, unchecked
+
+    def read(self, level: int, box: Box) -> Rgb:
+        """The pixels of a box that lies inside the level, in that level's coordinates."""
+
+    def overview(self, side_px: int) -> Rgb:
+        """The whole slide, about `side_px` on its longer side, or all its pixels if it has fewer."""
+        full = self.levels[0].box
+        wanted = max(1, max(full.width, full.height) / side_px)
+        level = coarsest_level(self, wanted)
+        box, factor = self.levels[level].box, max(1, int(wanted / self.levels[level].downsample))
+        small = np.empty((box.shrunk(factor).height, box.shrunk(factor).width, 3), np.uint8)
+        for block in box.split(factor * math.ceil(_OVERVIEW_BLOCK_PX / factor)):
+            target = block.shrunk(factor)
+            small[target.slices] = resized(self.read(level, block), target.width, target.height)
+        return small
+
+    def close(self) -> None:
+        return
+
+
+def coarsest_level(slide: Slide, downsample: float) -> int:
+    """The cheapest level that is no coarser than `downsample`, give or take what scanners differ by."""
+    fine_enough = [index for index, level in enumerate(slide.levels) if level.downsample <= downsample * 1.03]
+    return max(fine_enough, default=0)
+
+
+def resized(rgb: Rgb, width: int, height: int) -> Rgb:
+    if rgb.shape[:2] == (height, width):
+        return rgb
+    interpolation = cv2.INTER_AREA if width <= rgb.shape[1] else cv2.INTER_CUBIC
+    return np.asarray(cv2.resize(rgb, (width, height), interpolation=interpolation), np.uint8)
+
+
+def on_white(pixels: NDArray[np.uint8]) -> Rgb:
+    """RGB from RGB or RGBA. Transparent means unscanned, which is to look like glass and not like black."""
+    if pixels.shape[2] == 3 or pixels[..., 3].min() == 255:
+        return pixels[..., :3]
+    return (255 - (255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:] // 255).astype(np.uint8)
+
+
+def picture_rgb(picture: Image.Image) -> Rgb:
+    if picture.mode not in ("RGB", "RGBA", "P", "CMYK"):
+        raise CellularityError("The picture is grey. H&E has to be in colour.")
+    mode = "RGBA" if picture.has_transparency_data else "RGB"
+    return on_white(np.asarray(picture if picture.mode == mode else picture.convert(mode)))
+
+
+def checked_pixel_size(slide: Slide, given_mpp: float | None, fix: str) -> PixelSize:
+    """The user's pixel size if there is one, else the slide's. `fix` says how to supply it."""
+    mpp = slide.mpp if given_mpp is None else (given_mpp, given_mpp)
+    if mpp is None:
+        raise CellularityError(f"The image has no pixel size. {fix}")
+    for value in mpp:
+        if not FINEST_MPP <= value <= COARSEST_MPP:
+            raise CellularityError(
+                f"A pixel size of {value:.4g} µm is outside the {FINEST_MPP} to {COARSEST_MPP} µm that can be analysed "
+                f"(a 20× scan has about 0.5, a 40× scan 0.25). If it is wrong: {fix}"
+            )
+    return mpp

@@ -1,0 +1,50 @@
+"""The names that people give to classes of nuclei and kinds of region, in Cytomine terms and in annotation files."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Concept:
+    name: str  # as a new Cytomine term is called
+    colour: str
+    synonyms: str
+
+    @property
+    def rgb(self) -> tuple[int, ...]:
+        return tuple(bytes.fromhex(self.colour[1:]))
+
+
+# The colours of the classes stand out on H&E, and from each other for colour-blind readers.
+CONCEPTS = {
+    "malignant": Concept(
+        "Malignant",
+        "#ffe000",
+        "tumor, cancer, cancerous, carcinoma, neoplastic, tumor cell, tumor nucleus, tumor nuclei, cancer cell, "
+        "cancer nucleus, cancer nuclei, malignant cell, malignant nucleus, malignant nuclei, malignant epithelium",
+    ),
+    "benign": Concept("Benign epithelium", "#00a050", "benign epithelial, normal epithelium, normal epithelial"),
+    "lymphocyte": Concept("Lymphocyte", "#00e5ff", "lymph, til, immune, immune cell, inflammatory"),
+    "stromal": Concept("Stromal", "#1030c0", "stroma, stromal cell, fibroblast, connective"),
+    "non-cancer": Concept("Non-cancer", "#808080", "non tumor, non cancerous, non malignant, non neoplastic"),
+    "roi": Concept("ROI", "#000000", "region of interest, region"),
+    "tumour bed": Concept("Tumour bed", "#000000", "residual tumor bed"),
+    "exclude": Concept("Exclude", "#b4b4b4", "excluded, exclusion, ignore"),
+    "in situ": Concept("In situ", "#ff8000", "dcis, lcis, carcinoma in situ"),
+    "checked": Concept("Checked", "#00c000", "verified"),
+}
+
+
+def _plain(name: str) -> str:
+    """Without case, separators, QuPath's trailing star, a plural s or the British u."""
+    return re.sub(r"[\s_*-]", "", name.casefold()).replace("tumour", "tumor").removesuffix("s")
+
+
+_MEANINGS = {
+    _plain(name): key for key, concept in CONCEPTS.items() for name in (key, concept.name, *concept.synonyms.split(","))
+}
+
+
+def meaning_of(name: str) -> str | None:
+    """The key in `CONCEPTS` that this whole name stands for. "Tumour bed" is not "tumour"."""
+    return _MEANINGS.get(_plain(name))

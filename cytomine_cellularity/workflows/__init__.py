@@ -1,0 +1,1 @@
+"""The only place where sources, the analysis and sinks meet."""

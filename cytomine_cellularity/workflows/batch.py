@@ -1,0 +1,69 @@
+"""Goes through a batch of images: one that fails is reported, and the rest go on."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import CellularityError
+from ..reports.folder import GEOJSON, NUCLEI, OutputFolder
+from ..reports.nuclei_file import write_geojson
+from ..scores.result import Result
+
+log = logging.getLogger(__name__)
+
+# Called with the share of the whole batch that is done, and what is going on.
+Progress = Callable[[float, str], None]
+
+
+@dataclass(frozen=True)
+class Task:
+    stem: str
+    source: str  # tells this image from others of the same stem
+    # Given a name, a folder for its files, and a callback for its share done.
+    run: Callable[[str, Path, Callable[[float], None]], Result]
+
+
+def run_batch(
+    tasks: Sequence[Task], out: Path | None, model_name: str, geojson: bool, progress: Progress
+) -> list[Result]:
+    """With no `out`, each image's files last only as long as its task."""
+    results: list[Result] = []
+    with closing(OutputFolder(out)) as folder:
+        for task in tasks:
+            name = folder.name_for(task.stem, task.source)
+
+            def on_progress(share: float, name: str = name) -> None:
+                progress((len(results) + share) / len(tasks), f"{name} ({len(results) + 1} of {len(tasks)})")
+
+            on_progress(0)
+            with folder.draft() as draft:
+                try:
+                    result = task.run(name, draft, on_progress)
+                    if geojson:
+                        write_geojson(draft / NUCLEI, draft / GEOJSON)
+                    log.info("%s: %s", name, result.scores)
+                except Exception as error:
+                    result = Result(name, model_name, failure=failure_text(error))
+                    log.error("%s failed: %s", name, result.failure, exc_info=not _is_expected(error))
+                folder.keep(result, task.source, draft)
+            on_progress(1)
+            results.append(result)
+    return results
+
+
+def check_all_analysed(results: Sequence[Result]) -> None:
+    if failed := [result for result in results if not result.scores]:
+        reasons = "".join(f"\n{result.image}: {result.failure}" for result in failed)
+        raise CellularityError(f"{len(failed)} of {len(results)} images failed.{reasons}")
+
+
+def failure_text(error: BaseException) -> str:
+    if not isinstance(error, Exception):
+        return "Stopped before the end."
+    return str(error) if _is_expected(error) else f"Unexpected {type(error).__name__}: {error}"
+
+
+def _is_expected(error: Exception) -> bool:
+    return isinstance(error, CellularityError | OSError)
