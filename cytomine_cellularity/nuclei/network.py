@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import cv2
 import numpy as np
 import onnxruntime
+import shapely
 from numpy.typing import NDArray
 
 from ..slides.slide import Box, Rgb
-from .peaks import CELL_PX, find_peaks, ray_directions
+from .peaks import CELL_PX, RAYS, find_peaks, ray_directions
 from .table import Nuclei
 
 MPP = 0.5
 FEATURES_VERSION = 1
 HEIGHT_FEATURE = -3  # after the embedding come the height of the peak, and the mean and spread of the log radii
+
 _LONGEST_SHIFT_PX = 3.0
 _RADIUS_RANGE_PX = (1.5, 48.0)
 _EDGE_MARGIN_PX = 1.0  # keeps a cut nucleus wide enough for a valid outline
@@ -38,7 +41,7 @@ class Network:
     def find_nuclei(self, rgb: Rgb, window: Box, slide_size: NDArray[np.float64]) -> Nuclei:
         """The nuclei in `rgb`, which shows `window` of a slide. What lies beyond `slide_size` is only context."""
         trunk, heads = self.sessions
-        centre_map, *maps = trunk.run(None, {"rgb": np.ascontiguousarray(rgb.transpose(2, 0, 1))[None]})
+        centre_map, *maps = trunk.run(None, {"rgb": np.array([cv2.split(rgb)])})
         # Blanked before the search, or a cut nucleus could lose to its own mirror image.
         on_slide = Box(0, 0, *np.ceil(slide_size / CELL_PX - 0.5).astype(int).tolist())
         cells = window.shrunk(CELL_PX)
@@ -54,7 +57,21 @@ class Network:
         radii = np.exp(log_radii).clip(*_RADIUS_RANGE_PX)
         size = log_radii.mean(axis=1)
         features = np.column_stack([embedding, height, size, log_radii.std(axis=1)])
-        return Nuclei(peak, centre, _outlines(centre, radii, slide_size), features)
+        nuclei = Nuclei(peak, centre, _outlines(centre, radii, slide_size), features)
+        return nuclei[~_repeats(centre, radii, height)]
+
+
+def _repeats(centre: NDArray[np.float64], radii: NDArray[np.float32], height: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """A large nucleus can raise two peaks. The lower is dropped where either's centre lies in the other's outline."""
+    reach = radii.max(axis=1, keepdims=True)
+    tree = shapely.STRtree(shapely.points(centre))
+    outer, inner = tree.query(shapely.box(*(centre - reach).T, *(centre + reach).T))
+    across, down = (centre[inner] - centre[outer]).T
+    ray = np.rint(np.arctan2(down, across) / (2 * np.pi) * RAYS).astype(int) % RAYS
+    inside = (outer != inner) & (np.hypot(across, down) < radii[outer, ray])
+    # Between equal peaks the row decides, and rows run in the same order in every tile.
+    rank = np.argsort(np.argsort(height, kind="stable"))
+    return np.isin(np.arange(len(centre)), np.where(rank[outer] < rank[inner], outer, inner)[inside])
 
 
 def _outlines(

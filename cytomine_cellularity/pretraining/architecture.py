@@ -30,7 +30,7 @@ class _Residual(nn.Module):
 
 
 class Trunk(nn.Module):
-    """A U-Net. The centre map sees little more than a tile's halo, so tiles agree on the nuclei at their seam.
+    """A U-Net. The centre map sees no further than a tile's halo, so tiles agree on the nuclei at their seam.
 
     The deepest level sees further, and informs only the class.
     """

@@ -16,9 +16,10 @@ from ..vocabulary import CONCEPTS
 _SIDE_RANGE_PX = (560, 1400)
 _FOOTER_PX, _MARGIN_PX = 84, 12
 _SMOOTHING_UM = 30.0
-_OPACITY = 0.62
 _BAR_LENGTHS_UM = (10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000)
-_RAMP = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[None], cv2.COLORMAP_VIRIDIS)[..., ::-1].copy()
+# Multiplied into the grey tissue, like a stain: none at 0, then yellow, orange and dark red.
+_RAMP_STOPS = np.array([(255, 255, 255), (255, 228, 90), (255, 150, 40), (225, 50, 30), (130, 0, 50)])
+_RAMP = np.dstack([np.interp(range(256), np.linspace(0, 255, 5), stops) for stops in _RAMP_STOPS.T]).astype(np.uint8)
 
 
 def heatmap(
@@ -47,13 +48,12 @@ def heatmap(
     heat = cv2.warpAffine(local, stretch, picture.shape[1::-1], borderMode=cv2.BORDER_REPLICATE)
 
     grey = cv2.cvtColor(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    tinted = cv2.addWeighted(cv2.LUT(cv2.merge([heat] * 3), _RAMP), _OPACITY, grey, 1 - _OPACITY, 0)
+    tinted = cv2.multiply(cv2.LUT(cv2.merge([heat] * 3), _RAMP), grey // 2 + 128, scale=1 / 255)
     cv2.copyTo(tinted, inside, picture)
     cv2.polylines(picture, rings, True, (40, 40, 40), 1, cv2.LINE_AA, shift=4)
 
     page, draw, top = _page(picture, caption, mpp / zoom)
-    legend = np.rint(_RAMP * _OPACITY + 170 * (1 - _OPACITY)).astype(np.uint8)
-    page.paste(Image.fromarray(legend).resize((256, 12)), (_MARGIN_PX, top))
+    page.paste(Image.fromarray((_RAMP * 0.9).astype(np.uint8)).resize((256, 12)), (_MARGIN_PX, top))
     for x, anchor, text in ((0, "la", "0%"), (128, "ma", "local cellularity"), (256, "ra", "100%")):
         draw.text((_MARGIN_PX + x, top + 15), text, "black", ImageFont.load_default(13), anchor)
     return page

@@ -1,0 +1,42 @@
+import subprocess
+import sys
+
+import pytest
+from helpers import run, summary
+from PIL import Image
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("", "at least one IMAGE"),
+        ("a.tif", "--out"),
+        ("a.tif --out o --images 1,2", "'--images' needs --project"),
+        ("a.tif --project 1", "cannot be used with --project"),
+        ("--project 1", "--host"),
+        ("--project 1 --images 1;2", "not a list of ids"),
+        ("a.tif --out o --label Tumor", "NAME=roi"),
+    ],
+)
+def test_wrong_usage_is_explained(arguments, complaint):
+    assert complaint in run("predict", *arguments.split(), expect=2)
+
+
+def test_host_and_keys_can_come_from_the_environment(spring):
+    user = spring.world.manager
+    keys = {"CYTOMINE_PUBLIC_KEY": user["publicKey"], "CYTOMINE_PRIVATE_KEY": user["privateKey"]}
+    output = run("predict", "--project", spring.world.project["id"], env=keys | {"CYTOMINE_HOST": spring.server.host})
+    assert f"case 1: purity {spring.properties()['purity_percent']}%" in output
+
+
+def test_help_loads_no_numerical_library_and_telemetry_is_off():
+    code = (
+        "import os, sys, cytomine_cellularity.cli; print('numpy' in sys.modules, os.environ['ORT_DISABLE_TELEMETRY'])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "1"]
+
+
+def test_the_demo_shows_scores_and_an_overlay(tmp_path):
+    output = run("demo", "--out", tmp_path)
+    assert f"purity_percent        {100 * summary(tmp_path).purity['histo']:.1f}" in output
+    assert (255, 224, 0) in {colour for _, colour in Image.open(tmp_path / "overlay.png").getcolors(2**24)}

@@ -1,0 +1,134 @@
+"""A person's work is never changed or deleted, and nothing is doubled."""
+
+import copy
+
+import pytest
+import shapely
+from helpers import write_biased_model
+
+from cytomine_cellularity.errors import CellularityError
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    """It calls every nucleus benign, so that it would replace nearly all."""
+    return write_biased_model(tmp_path_factory.mktemp("model") / "benign.npz", towards=1)
+
+
+def at(project, annotation):
+    centre = annotation["_shape"].centroid
+    return [
+        one
+        for one in project.world.all("UserAnnotation", "AlgoAnnotation")
+        if one["_shape"].centroid.distance(centre) < 3
+    ]
+
+
+@pytest.mark.parametrize("own_keys", [False, True])
+def test_only_untouched_predictions_are_replaced(project, other_model, own_keys):
+    project.predict()
+    person = project.connect(None if own_keys else project.pathologist)
+    layer = [one for one in project.layer() if project.terms["Tumour"] in one["_terms"]]
+    moved, renamed, reviewed, noted, described, tagged, commented, checked, deleted = layer[10:100:10]
+    person.put(f"annotation/{moved['id']}.json", {"location": shapely.affinity.translate(moved["_shape"], 0.5).wkt})
+    person.post(f"annotation/{renamed['id']}/term/{project.terms['Stroma']}.json", {})
+    person.post(f"imageinstance/{project.image['id']}/review.json", {})
+    person.post(f"annotation/{reviewed['id']}/review.json", {})
+    project.note(noted, "remark", "mitosis")
+    person.post(
+        "description.json", {"domainClassName": described["class"], "domainIdent": described["id"], "data": "odd"}
+    )
+    project.world.add("TagDomainAssociation", domainIdent=tagged["id"])
+    commented["nbComments"] = 1
+    project.draw(checked["_shape"].centroid.buffer(2), "Checked")
+    person.delete(f"annotation/{deleted['id']}.json")
+    own = project.draw(shapely.box(300, 3, 306, 9), "Tumour", project.world.manager)
+    theirs = copy.deepcopy([moved, renamed, reviewed, noted, described, tagged, commented, checked])
+
+    for model in (other_model, None):
+        project.predict(model=model)
+        assert all([other for other in at(project, one) if other["user"] == one["user"]] == [one] for one in theirs)
+        assert at(project, deleted) == []
+        assert project.world.get(own["id"], "UserAnnotation")
+        assert project.properties(noted) == {"remark": "mitosis"}
+        assert len(project.layer()) == int(project.properties()["nuclei_count"])  # one deleted, one drawn
+    assert {one["id"] for one in layer} & {one["id"] for one in project.layer()} == {one["id"] for one in theirs}
+
+
+def test_another_users_agreement_counts_as_work(spring, other_model):
+    spring.predict()
+    agreed = spring.layer()[5]
+    spring.connect(spring.pathologist).post(f"annotation/{agreed['id']}/term/{next(iter(agreed['_terms']))}.json", {})
+    spring.predict(model=other_model)
+    assert at(spring, agreed) == [agreed]
+
+
+def test_checked_covers_only_what_was_there_when_it_was_drawn(spring, other_model):
+    spring.draw(shapely.box(0, 0, 320, 200), "Checked")
+    spring.predict()
+    spring.predict(model=other_model)
+    assert not any(spring.terms["Tumour"] in one["_terms"] for one in spring.layer())
+
+
+def test_an_edit_made_during_the_run_is_kept(spring, other_model):
+    spring.predict()
+    last = [one for one in spring.layer() if spring.terms["Tumour"] in one["_terms"]][-1]
+
+    def edit_at_the_first_deletion(method, path):
+        if method == "DELETE" and "/annotation/" in path:
+            last["_terms"][spring.terms["Stroma"]] = [spring.pathologist["id"]]
+
+    spring.server.fault = edit_at_the_first_deletion
+    spring.predict(model=other_model)
+    assert at(spring, last) == [last]
+
+
+def test_another_account_replaces_the_untouched_ones(spring, other_model):
+    spring.predict()
+    spring.predict(second := spring.world.add_user("second", manager=True), model=other_model)
+    assert len(spring.layer(second)) + len(spring.layer()) == int(spring.properties()["nuclei_count"])
+    assert not any(spring.terms["Tumour"] in one["_terms"] for one in spring.layer())
+
+
+def test_what_may_not_be_deleted_stays_and_the_run_ends(spring, other_model, caplog):
+    spring.predict()
+    count = len(spring.layer())
+    spring.server.fault = lambda method, path: 403 if method == "DELETE" and "/annotation/" in path else None
+    spring.predict(model=other_model)
+    assert len(spring.layer()) > count
+    assert "this account may not delete them" in caplog.text
+
+
+def test_a_damaged_record_stops_the_image_and_a_lost_one_doubles_nothing(spring):
+    spring.predict()
+    before, record = spring.outcome(), spring.files()["record"]
+    record["_content"] = record["_content"][:50]
+    with pytest.raises(CellularityError, match="is damaged"):
+        spring.predict()
+    spring.world.remove(record)
+    spring.predict()
+    assert spring.outcome() == before
+
+
+def test_legacy_jobs_upload_only_what_earlier_layers_lack(legacy, other_model):
+    first, second, third, fourth = (legacy.world.launch_job(legacy.world.manager) for _ in range(4))
+    legacy.server.fault = lambda *_: (
+        400 if legacy.layer(first) and legacy.count("POST", "annotation.json") > 1 else None
+    )
+    with pytest.raises(CellularityError):
+        legacy.predict(first)
+    legacy.server.fault = lambda *_: None
+    legacy.predict(second)
+    legacy.predict(third)
+    legacy.predict(fourth, model=other_model)
+    total = int(legacy.properties()["nuclei_count"])
+    assert [len(legacy.layer(user)) for user in (first, second, third, fourth)] == [100, total - 100, 0, total]
+
+
+def test_a_legacy_job_whose_data_was_cleared_can_run_again(legacy):
+    first, second = (legacy.world.launch_job(legacy.world.manager) for _ in range(2))
+    legacy.predict(first)
+    before = legacy.outcome()
+    legacy.connect().delete(f"job/{first['job']}/alldata.json")
+    legacy.predict(second)
+    assert legacy.outcome() == before

@@ -1,0 +1,65 @@
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import HE
+
+from cytomine_cellularity.nuclei.network import Network
+from cytomine_cellularity.nuclei.peaks import ray_directions
+from cytomine_cellularity.pretraining.crops import draw_batch
+from cytomine_cellularity.pretraining.datasets import FINE_RAYS, Field, read_fields
+
+
+@pytest.fixture
+def torch():
+    pytest.importorskip("onnx", reason="needs the pretrain extra")
+    return pytest.importorskip("torch", reason="needs the pretrain extra")
+
+
+@pytest.fixture
+def field():
+    """One black ellipse, long and tilted, on white."""
+    shear, centre = np.array([[1 / 16, 0.04], [0, 1 / 8]]), np.array([90.0, 110])
+    offsets = np.stack(np.mgrid[:200, :200][::-1], -1) + 0.5 - centre
+    rgb = np.where(np.linalg.norm(offsets @ shear, axis=-1, keepdims=True) < 1, 0, [255] * 3).astype(np.uint8)
+    radii = 1 / np.linalg.norm(ray_directions(FINE_RAYS) @ shear, axis=1)
+    box, allowed = np.array([0.0, 0, 200, 200]), np.eye(4, dtype=bool)[:1]
+    return Field("nucls", "patient", "hospital", rgb, box, "", centre[None], allowed, radii[None], np.ones(1))
+
+
+def test_targets_turn_with_the_picture(field):
+    batch = draw_batch([field], np.ones(1), 20, np.random.default_rng(0))
+    assert len(batch.xy) >= 15
+    for crop, xy, radii in zip(batch.crop, batch.xy, batch.radii, strict=True):
+        for margin_px, dark in ((-2.5, True), (3.5, False)):
+            x, y = (xy + (radii[:, None] + margin_px) * ray_directions()).astype(int).clip(0, 159).T
+            assert ((batch.rgb[crop][y, x].mean(axis=1) < 128) == dark).all()
+        assert batch.centre_map[crop][int(xy[1] / 2), int(xy[0] / 2)] > 0.85
+
+
+def test_only_train_rows_are_read_and_whole_hospitals_set_aside(data):
+    fields = read_fields(data)
+    rows = pd.concat(pd.read_csv(data / name / "images.csv") for name in {field.dataset for field in fields})
+    assert len(fields) == (rows.split == "train").sum()
+    assert not {field.patient for field in fields} & set(rows.patient[rows.split == "test"])
+    tcga = [field for field in fields if field.patient.startswith("TCGA")]
+    assert not {one.hospital for one in tcga if one.set_aside} & {one.hospital for one in tcga if not one.set_aside}
+
+
+def test_training_is_seeded_and_the_export_computes_the_same(torch, field, tmp_path):
+    from cytomine_cellularity.pretraining.export import export_graphs
+    from cytomine_cellularity.pretraining.fit import Recipe, fit_network
+
+    first, second, resumed = (fit_network([field], Recipe(3, 7, batch=2), tmp_path / name) for name in "aba")
+    assert export_graphs(first) == export_graphs(second) == export_graphs(resumed)
+    with pytest.raises(ValueError, match="other settings"):
+        fit_network([field], Recipe(3, 8, batch=2), tmp_path / "a")
+
+    rgb, xy = HE[:96, :160].transpose(2, 0, 1)[None].copy(), np.float32([[1, 1], [77, 33], [159, 95]])
+    trunk, heads = Network(*export_graphs(first), threshold=0.3).sessions
+    centre_map, *maps = trunk.run(None, {"rgb": rgb})
+    outputs = heads.run(None, {"xy": xy} | {f"map{index}": level for index, level in enumerate(maps)})
+    with torch.no_grad():
+        logits, expected_maps = first.trunk(torch.tensor(rgb).float())
+        expected = first.heads(expected_maps, torch.zeros(3).long(), torch.tensor(xy))
+    for exported, original in zip([centre_map, *outputs], [logits[0].sigmoid(), *expected], strict=True):
+        assert exported == pytest.approx(original.numpy(), rel=1e-3, abs=1e-3)

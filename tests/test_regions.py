@@ -1,0 +1,110 @@
+import pandas as pd
+import pytest
+import shapely
+from helpers import HE, glass, predict, run, summary, tissue, write_regions, write_tiff
+from shapely import MultiPolygon, Polygon, box
+
+MM2_PER_PX = 0.25e-6
+
+
+@pytest.fixture(scope="module")
+def slide(tmp_path_factory):
+    return write_tiff(tmp_path_factory.mktemp("slide") / "slide.tif", tissue(800, 500))
+
+
+@pytest.fixture(scope="module")
+def everything(slide):
+    return predict(slide, slide.parent / "out", "--tile-size", 256)[1]
+
+
+def scored(slide, tmp_path, *regions, options=()):
+    file = write_regions(tmp_path / "regions.geojson", *regions)
+    row, table = predict(slide, tmp_path / "out", "--regions", file, "--tile-size", 256, *options)
+    return row, table, pd.read_csv(tmp_path / "out/regions.csv", dtype={"region": str}).set_index("region")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        box(50, 40, 700, 450).difference(box(200, 100, 500, 300)),
+        MultiPolygon([box(10, 10, 130, 200), Polygon([(400, 250), (790, 300), (500, 480)])]),
+        box(-200, 300, 333.3, 900),
+    ],
+    ids=["hole", "multipolygon", "beyond the edge"],
+)
+def test_a_region_holds_exactly_its_nuclei_and_area(slide, everything, tmp_path, shape):
+    row, table, regions = scored(slide, tmp_path, ("bed", "Tumour bed", shape))
+    clipped = shape.intersection(box(0, 0, 800, 500))
+    assert (
+        len(table)
+        == row.nuclei
+        == regions.nuclei["bed"]
+        == shapely.intersects_xy(shape, everything.x, everything.y).sum()
+    )
+    assert row.analysed_mm2 == pytest.approx(clipped.area * MM2_PER_PX, abs=1e-6)
+    cells = shapely.union_all(shapely.buffer(everything.geometry[everything.label == "malignant"].to_numpy(), 11))
+    assert row.cellularity == pytest.approx(regions.cellularity["bed"], abs=0.001)
+    assert row.cellularity == pytest.approx(cells.intersection(clipped).area / clipped.area, abs=0.02)
+
+
+def test_overlaps_count_once_and_exclusions_not_at_all(slide, tmp_path):
+    cut = box(0, 0, 100, 500)
+    row, table, regions = scored(
+        slide, tmp_path, ("a", "ROI", box(0, 0, 400, 200)), ("=b", None, box(200, 0, 600, 200)), ("ink", "Ignore*", cut)
+    )
+    assert (row.analysed_mm2, row.excluded_mm2) == (0.025, 0.005)
+    assert regions.analysed_mm2.to_dict() == {"a": 0.015, "'=b": 0.02}
+    assert regions.nuclei.sum() - row.nuclei == table.x.between(200, 400).sum() > 0
+    assert table.x.min() >= 100
+
+
+def test_an_exclusion_alone_leaves_the_rest_of_the_tissue(slide, tmp_path):
+    row, _, regions = scored(slide, tmp_path, ("fold", "exclude", box(0, 0, 400, 500)))
+    assert (row.analysed_mm2, row.excluded_mm2, len(regions)) == (0.05, 0.05, 0)
+
+
+def test_a_drawn_region_counts_whole_with_its_glass(tmp_path):
+    rgb = glass(1000, 300)
+    rgb[:, :500] = HE
+    slide = write_tiff(tmp_path / "half.tif", rgb)
+    _, _, regions = scored(
+        slide,
+        tmp_path,
+        ("all", None, box(0, 0, 1000, 300)),
+        ("left", None, box(0, 0, 500, 300)),
+        ("glass", None, box(700, 0, 900, 300)),
+    )
+    assert regions.cellularity["all"] == pytest.approx(regions.cellularity["left"] / 2, abs=0.02)
+    assert (regions.cellularity["glass"], regions.nuclei["glass"]) == (0, 0)
+    assert pd.isna(regions.purity["glass"])
+
+
+def test_a_bow_tie_keeps_both_halves(slide, tmp_path):
+    row, _, _ = scored(slide, tmp_path, ("tie", None, Polygon([(0, 0), (400, 200), (400, 0), (0, 200)])))
+    assert row.analysed_mm2 == pytest.approx(40_000 * MM2_PER_PX)
+
+
+def test_a_class_can_be_given_a_meaning(slide, tmp_path):
+    row, _, _ = scored(slide, tmp_path, ("n", "Necrosis", box(0, 0, 200, 500)), options=["--label", "necrosis=exclude"])
+    assert row.excluded_mm2 == 0.025
+
+
+@pytest.mark.parametrize(
+    ("region", "complaint"),
+    [
+        (("n", "Necrosis", box(0, 0, 99, 99)), '--label "Necrosis=exclude"'),
+        (("far", "ROI", box(900, 0, 999, 99)), "Region far lies outside the image"),
+        (("dot", "ROI", shapely.Point(5, 5)), "Region dot encloses no area"),
+    ],
+)
+def test_a_doubtful_region_fails_its_image(slide, tmp_path, region, complaint):
+    file = write_regions(tmp_path / "regions.geojson", region)
+    assert complaint in run("predict", slide, "--regions", file, "--out", tmp_path / "out", expect=1)
+
+
+def test_several_images_take_a_folder_of_regions(slide, tmp_path):
+    other = write_tiff(tmp_path / "other.tif", HE)
+    file = write_regions(tmp_path / "slide.geojson", ("a", None, box(0, 0, 200, 100)))
+    assert "is a folder" in run("predict", slide, other, "--regions", file, "--out", tmp_path / "out", expect=1)
+    assert "other.geojson" in run("predict", slide, other, "--regions", tmp_path, "--out", tmp_path / "out", expect=1)
+    assert summary(tmp_path / "out").analysed_mm2["slide"] == 0.005
