@@ -89,7 +89,8 @@ def time_peer(path: Path) -> float:
         cpu_s, nuclei = json.loads(output)
         area_mm2 = PEER_CROP_PX**2 * slide.mpp[0] * slide.mpp[1] / 1e6
     click.echo(
-        f"{'HistomicsTK, crop':22}{cpu_s:20.1f} s CPU {cpu_s / area_mm2:7.3f} CPU s/mm² {area_mm2:16.2f} mm² {nuclei:8} nuclei"
+        f"{'HistomicsTK, crop':22}{cpu_s:20.1f} s CPU {cpu_s / area_mm2:7.3f} CPU s/mm² "
+        f"{area_mm2:16.2f} mm² {nuclei:8} nuclei"
     )
     return float(cpu_s / area_mm2)
 

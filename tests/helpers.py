@@ -113,7 +113,7 @@ class Project:
 
     def predict(self, user=None, out=None, **inputs):
         inputs = ProjectInputs(self.world.project["id"], **{"max_annotations": 5000} | inputs)
-        return predict_project(self.connect(user), inputs, Effort(), out, False, lambda *_: None)
+        return predict_project(self.connect(user), inputs, Effort(1, 1024), out, False, lambda *_: None)
 
     def options(self, user=None):
         user = user or self.world.manager

@@ -3,15 +3,14 @@
 import json
 from typing import Any
 
-from .options import FormOption
-from .predict import predict
+from .options import SERVER_ONLY, FormField, Option
 
 _NAME = "cytomine-cellularity"
 _DOCKER_HUB_USER = "cytomine"
 
 
 def descriptor() -> dict[str, Any]:
-    inputs = [_input(option) for option in predict.params if isinstance(option, FormOption)]
+    inputs = [_input(option, option.form) for option in SERVER_ONLY if option.form]
     return {
         "name": _NAME,
         "description": "Finds and classifies nuclei in H&E slides, and measures tumour purity and cellularity. "
@@ -23,8 +22,7 @@ def descriptor() -> dict[str, Any]:
     }
 
 
-def _input(option: FormOption) -> dict[str, Any]:
-    form = option.form
+def _input(option: Option, form: FormField) -> dict[str, Any]:
     name = form.server_id or str(option.name)
     described: dict[str, Any] = {
         "id": name,

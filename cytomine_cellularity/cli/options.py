@@ -1,9 +1,16 @@
-"""Option types, and what an option needs in order to appear in Cytomine's launch form."""
+"""Every option, declared once. Those with a `FormField` also make up descriptor.json."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
+
+_PROJECT = "/api/project/$currentProject$"
+_TERMS = f"{_PROJECT}/term.json"
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+CLASS_TERMS = {f"{name}_term": name for name in ("malignant", "benign", "lymphocyte", "stromal")}
 
 
 @dataclass(frozen=True)
@@ -15,27 +22,126 @@ class FormField:
     server_id: str = ""  # the id under which the server fills in the value itself
 
 
-class FormOption(click.Option):
-    """An option that descriptor.json offers too."""
-
-    def __init__(self, *arguments: Any, form: FormField, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
+class Option(click.Option):
+    def __init__(self, names: str, help: str, form: FormField | None = None, **settings: Any) -> None:
+        super().__init__(names.split(), help=help, **settings)
         self.form = form
 
 
-def form_option(*names: str, form: FormField, **settings: Any) -> Any:
-    return click.option(*names, cls=FormOption, form=form, **settings)
-
-
-def id_list(text: str) -> tuple[int, ...]:
+def _ids(text: str) -> Sequence[int]:
     """Cytomine passes several ids as 12,34."""
     if not all(part.strip().isdecimal() for part in text.split(",")):
         raise ValueError(f'"{text}" is not a list of ids, such as 12,34')
     return tuple(map(int, text.split(",")))
 
 
-def region_label(text: str) -> tuple[str, str]:
+def _label(text: str) -> tuple[str, str]:
     name, _, kind = text.rpartition("=")
     if not name or kind not in ("roi", "exclude"):
         raise ValueError(f'"{text}" is neither NAME=roi nor NAME=exclude')
     return name.casefold(), kind
+
+
+def _credential(name: str, help: str) -> Option:
+    server_id = f"cytomine_{name.replace('-', '_')}"
+    form = FormField(name.replace("-", " ").capitalize(), "String", server_id=server_id)
+    return Option(
+        f"--{name} --{server_id} {name.replace('-', '_')}", help, form, envvar=server_id.upper(), show_envvar=True
+    )
+
+
+def _drop_down(name: str, help: str, form: FormField) -> Option:
+    several = form.type == "ListDomain"
+    return Option(name, help, form, type=_ids if several else int, metavar="IDS" if several else "ID")
+
+
+COMMON = [
+    Option(
+        "--out", "Folder for the results. Optional with --project.", type=click.Path(file_okay=False, path_type=Path)
+    ),
+    Option("--mpp", "Pixel size in µm, in place of what the images state.", type=float),
+    Option("--model", "A model file, in place of the shipped model.", type=_FILE),
+    Option("--geojson", "Also write the nuclei as GeoJSON for QuPath.", is_flag=True),
+    Option("--workers", "Cores to use. By default all that are allowed.", type=click.IntRange(1)),
+    Option(
+        "--tile-size",
+        "Side of a tile, in pixels at the model's scale.",
+        type=click.IntRange(32, 4096),
+        default=1024,
+        show_default=True,
+    ),
+]
+
+FILES_ONLY = [
+    click.Argument(["files"], metavar="[IMAGE]...", nargs=-1, type=click.Path(path_type=Path, readable=False)),
+    Option("--manifest", "CSV with the columns image and mpp.", type=_FILE),
+    Option(
+        "--regions",
+        "GeoJSON of the regions to analyse or exclude, or a folder of such files named after the images.",
+        type=click.Path(exists=True, path_type=Path),
+    ),
+    Option(
+        "--label labels",
+        "What a class in --regions means: roi or exclude.",
+        type=_label,
+        multiple=True,
+        metavar="NAME=KIND",
+    ),
+]
+
+SERVER_ONLY = [
+    _credential("host", "The Cytomine server. Without a scheme, https."),
+    _credential("public-key", "From your account page."),
+    _credential("private-key", "Better given in the environment, which other users cannot see."),
+    Option(
+        "--project --cytomine_id_project project",
+        "Analyse this Cytomine project, in place of files.",
+        FormField("Project", "Number", server_id="cytomine_id_project"),
+        type=int,
+        metavar="ID",
+    ),
+    Option(
+        "--cytomine_id_software",
+        "Passed to every Cytomine app.",
+        FormField("Software", "Number", server_id="cytomine_id_software"),
+        hidden=True,
+    ),
+    _drop_down(
+        "--images",
+        "The images to analyse. By default all.",
+        FormField("Images", "ListDomain", f"{_PROJECT}/imageinstance.json", "instanceFilename"),
+    ),
+    _drop_down(
+        "--region-terms",
+        "By default those called tumour bed or ROI. In an image without regions, all tissue is analysed.",
+        FormField("Terms of regions to analyse", "ListDomain", _TERMS),
+    ),
+    _drop_down(
+        "--exclude-terms",
+        "By default the one called exclude.",
+        FormField("Terms of areas to exclude", "ListDomain", _TERMS),
+    ),
+    *(
+        _drop_down(
+            f"--{name}-term",
+            f"The term for {name} nuclei. By default it is found by name, or created.",
+            FormField(f"Term for {name} nuclei", "Domain", _TERMS),
+        )
+        for name in CLASS_TERMS.values()
+    ),
+    _drop_down(
+        "--model-id",
+        "A model file attached to the project, in place of the shipped model.",
+        FormField(
+            "Model", "Domain", "/api/domain/be.cytomine.project.Project/$currentProject$/attachedfile.json", "filename"
+        ),
+    ),
+    Option(
+        "--max-annotations",
+        "Above this, whole fields spread over the regions are drawn. Scores always count every nucleus.",
+        FormField("Most nuclei to draw on an image", "Number"),
+        type=click.IntRange(0),
+        default=5000,
+        show_default=True,
+    ),
+]

@@ -37,7 +37,7 @@ def covered_px2(cells: NDArray[np.uint8], window: Box, core: Box, shape: Geometr
 
 
 def _raster_points(xy: NDArray[np.float64], box: Box) -> NDArray[np.int32]:
-    return np.rint(((xy - box[:2]) / RASTER_PX - 0.5) * 2**_FRACTION_BITS).astype(np.int32)
+    return np.asarray(np.rint(((xy - box[:2]) / RASTER_PX - 0.5) * 2**_FRACTION_BITS), np.int32)
 
 
 def _filled(rings: Iterable[NDArray[np.int32]], box: Box) -> NDArray[np.uint8]:

@@ -17,7 +17,9 @@ class Tally:
     @classmethod
     def of(cls, classes: NDArray[np.intp], areas_um2: NDArray[np.float64], covered_um2: float) -> "Tally":
         size = len(CLASSES)
-        return cls(np.bincount(classes, minlength=size), np.bincount(classes, areas_um2, size) * 1.0, covered_um2)
+        return cls(
+            np.bincount(classes, minlength=size), np.bincount(classes, areas_um2, size).astype(float), covered_um2
+        )
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(

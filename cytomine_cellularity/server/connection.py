@@ -55,8 +55,8 @@ class _Session(requests.Session):
         for scheme in ("http://", "https://"):
             self.mount(scheme, HTTPAdapter(pool_maxsize=_KEPT_CONNECTIONS))
 
-    def request(self, *arguments: Any, **options: Any) -> requests.Response:  # type: ignore[override]
-        ours = {"auth": self._sign, "timeout": self._timeout, "allow_redirects": False}
+    def request(self, *arguments: Any, **options: Any) -> requests.Response:
+        ours: Json = {"auth": self._sign, "timeout": self._timeout, "allow_redirects": False}
         return super().request(*arguments, **options | ours)
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:

@@ -62,7 +62,7 @@ class TiffSlide(Slide):
     def _map_whole(self, level: int) -> Rgb:
         """Strips and planes cannot be read by the tile, so they are mapped from disk and not held in memory."""
         page = self._pages[level]
-        return np.moveaxis(page.asarray(out="memmap"), page.axes.index("S"), -1)
+        return np.moveaxis(np.asarray(page.asarray(out="memmap")), page.axes.index("S"), -1)
 
 
 def _check(series: Any, pages: list[Any], file_bytes: int) -> None:

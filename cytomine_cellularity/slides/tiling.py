@@ -12,7 +12,6 @@ from .regions import polygons_of
 from .slide import Box
 
 HALO_PX = 96  # enough for the same nuclei in any tiling, and for the same class in all but one of a thousand
-DEFAULT_TILE_PX = 1024
 # A nucleus belongs to the tile whose core holds its peak, but its centre may lie a little way from the peak.
 _CENTRE_SLACK_PX = 8
 

@@ -36,7 +36,7 @@ def find_tissue(overview: Rgb, slide_box: Box, mpp: PixelSize) -> Geometry:
     # Faint stain, such as the walls of fat cells, counts only in a piece that is plainly stained somewhere.
     count, pieces = cv2.connectedComponents(closed, connectivity=4)
     is_tissue = np.bincount(pieces[plain], minlength=count) >= min(_LEAST_STAINED_UM2 / cell_um**2, plain.size / 2)
-    mask = is_tissue[pieces]
+    mask = is_tissue[np.asarray(pieces, np.int32)]
     mask |= _holes(mask, _LARGEST_HOLE_MM2 * 1e6 / cell_um**2)
     return shapely.transform(_outline(mask), lambda xy: xy * slide_box[2:] / cells)
 
@@ -61,7 +61,7 @@ def _holes(mask: Mask, limit_cells: float) -> Mask:
     _, parts, statistics, _ = cv2.connectedComponentsWithStats(glass.astype(np.uint8), connectivity=4)
     small = statistics[:, cv2.CC_STAT_AREA] < limit_cells
     small[parts[0, 0]] = False
-    return np.asarray(small[parts[1:-1, 1:-1]])
+    return np.asarray(small[np.asarray(parts[1:-1, 1:-1], np.int32)])
 
 
 def _outline(mask: Mask) -> Geometry:

@@ -29,7 +29,7 @@ from ..scores.tally import Tally
 from ..slides.grid import BLOCK_PX, Grid
 from ..slides.regions import Area, Region, clip_regions, scope_of
 from ..slides.slide import Box, PixelSize, Rgb, Slide, resized
-from ..slides.tiling import DEFAULT_TILE_PX, Tile, plan_tiles
+from ..slides.tiling import Tile, plan_tiles
 from ..slides.tissue import CELL_UM, find_tissue
 
 _OVERVIEW_RANGE_PX = (700, 4096)
@@ -40,8 +40,8 @@ _SMALLEST_IMAGE_UM = 4.0
 class Effort:
     """How the work is divided. It does not decide the result."""
 
-    workers: int = 1
-    tile_px: int = DEFAULT_TILE_PX
+    workers: int
+    tile_px: int
     prefetch: int = 0  # further threads that fetch tiles while the workers compute
 
 

@@ -46,7 +46,7 @@ class World:
     def add(self, kind: str, /, **values: Any) -> Item:
         prefix = "be.cytomine" if self.legacy else "be.cytomine.domain"
         self._clock_ms = max(self._clock_ms + 1, time.time_ns() // 10**6)
-        item = values | {
+        item: Item = values | {
             "id": next(self._ids),
             "class": f"{prefix}.{_PACKAGES[kind]}.{kind}",
             "created": self._clock_ms,
