@@ -84,7 +84,7 @@ def time_peer(path: Path) -> float:
             raise click.ClickException(f"{path} has no pixel size.")
         np.save(crop := Path(scratch, "crop.npy"), slide.read(0, Box(0, 0, PEER_CROP_PX, PEER_CROP_PX)))
         output = subprocess.check_output(
-            [peer_python(), HERE / "histomicstk_detect.py", crop], env=os.environ | ONE_THREAD
+            [peer_python(), "-Wignore", HERE / "histomicstk_detect.py", crop], env=os.environ | ONE_THREAD
         )
         cpu_s, nuclei = json.loads(output)
         area_mm2 = PEER_CROP_PX**2 * slide.mpp[0] * slide.mpp[1] / 1e6

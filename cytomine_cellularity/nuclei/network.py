@@ -10,12 +10,14 @@ import shapely
 from numpy.typing import NDArray
 
 from ..slides.slide import Box, Rgb
+from .appearance import APPEARANCE_FEATURES, appearance
 from .peaks import CELL_PX, RAYS, find_peaks, ray_directions
 from .table import Nuclei
 
 MPP = 0.5
 FEATURES_VERSION = 1
-HEIGHT_FEATURE = -3  # after the embedding come the height of the peak, and the mean and spread of the log radii
+# The features are the embedding, the height of its peak, the mean and spread of its log radii, then `appearance`.
+HEIGHT_FEATURE = -3 - APPEARANCE_FEATURES
 
 _LONGEST_SHIFT_PX = 3.0
 _RADIUS_RANGE_PX = (1.5, 48.0)
@@ -55,8 +57,8 @@ class Network:
         centre = peak + shift.clip(-_LONGEST_SHIFT_PX, _LONGEST_SHIFT_PX)
         centre = centre.clip(_EDGE_MARGIN_PX, slide_size - _EDGE_MARGIN_PX)
         radii = np.exp(log_radii).clip(*_RADIUS_RANGE_PX)
-        size = log_radii.mean(axis=1)
-        features = np.column_stack([embedding, height, size, log_radii.std(axis=1)])
+        shape = log_radii.mean(axis=1), log_radii.std(axis=1)
+        features = np.column_stack([embedding, height, *shape, appearance(rgb, centre - window[:2], radii)])
         nuclei = Nuclei(peak, centre, _outlines(centre, radii, slide_size), features)
         return nuclei[~_repeats(centre, radii, height)]
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..learning.classifier import Classifier, fit_classifier
 from ..learning.matching import match
 from ..learning.model import Model, Reference
+from ..nuclei.appearance import APPEARANCE_FEATURES
 from ..nuclei.classes import BENIGN, CLASSES, MALIGNANT
 from ..nuclei.network import HEIGHT_FEATURE, MPP, Network
 from ..nuclei.table import Nuclei
@@ -23,7 +24,7 @@ from .datasets import Field
 CELL_MARGIN_UM = 5.5
 _THRESHOLDS = np.arange(20, 46) / 100
 _EPITHELIAL = [MALIGNANT, BENIGN]
-_DIAGNOSIS_WEIGHT = 0.2  # as in the network's own loss
+_DIAGNOSIS_WEIGHT = 0.4  # a field's diagnosis is a weaker label than a nucleus's own
 _INVERSE_PENALTY = 0.01
 _REFERENCE_SIZES = {False: 8000, True: 5000}  # from the training patients, and from the set-aside ones
 
@@ -97,6 +98,8 @@ def _fit(found: Sequence[_Found], head: Classifier) -> Classifier:
     features, allowed, weight = _pooled(found)
     targets = _head_probabilities(head, features).astype(float) * allowed
     targets *= (weight / weight.mean() / targets.sum(axis=1))[:, None]
+    # Across hospitals, stain would only tell the data sets apart. A constant feature gets no weight.
+    features[:, -APPEARANCE_FEATURES:] = 0
     return fit_classifier(features, targets, _INVERSE_PENALTY)
 
 
@@ -106,7 +109,7 @@ def _pooled(found: Sequence[_Found]) -> tuple[NDArray[np.float32], NDArray[np.bo
     known = ~allowed.all(axis=1)
     fields = [one.field for one in found for _ in range((~one.allowed.all(axis=1)).sum())]
     sizes = Counter((field.dataset, field.patient) for field in fields)
-    weight = [sizes[f.dataset, f.patient] ** -0.5 * (_DIAGNOSIS_WEIGHT * 2 if f.diagnosis else 1) for f in fields]
+    weight = [sizes[f.dataset, f.patient] ** -0.5 * (_DIAGNOSIS_WEIGHT if f.diagnosis else 1) for f in fields]
     return np.concatenate([one.features for one in found])[known], allowed[known], np.array(weight)
 
 

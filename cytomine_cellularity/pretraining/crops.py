@@ -8,13 +8,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from ..nuclei.appearance import DENSITY
 from ..nuclei.peaks import CELL_PX, RAYS
 from .datasets import FINE_RAYS, SET_SHARES, Field
 
 CROP_PX = 160
 _CENTRE_SIGMA_PX = 3.0
 _CELL_CENTRES = np.arange(CELL_PX / 2, CROP_PX, CELL_PX, dtype=np.float32)
-_DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 # Optical densities of haematoxylin, eosin and a residual (Ruifrok and Johnston, 2001).
 _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 _UNMIX = np.linalg.inv(_STAINS)
@@ -92,7 +92,7 @@ def _restain(rgb: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     """Other amounts and hues of the stains, another white point and another saturation."""
     mixing = (_UNMIX * np.exp(rng.uniform(-0.4, 0.4, 3))) @ (_STAINS + rng.uniform(-0.13, 0.13, (3, 3)))
     mixing *= np.exp(rng.uniform(-0.3, 0.3))
-    light = cv2.exp(cv2.transform(cv2.LUT(rgb, _DENSITY), -np.column_stack([mixing.T, rng.uniform(-0.06, 0.06, 3)])))
+    light = cv2.exp(cv2.transform(cv2.LUT(rgb, DENSITY), -np.column_stack([mixing.T, rng.uniform(-0.06, 0.06, 3)])))
     greying = rng.uniform(-0.3, 0.3)
     return cv2.transform(np.minimum(light, 1), 255 * (np.eye(3) * (1 - greying) + greying / 3))
 
