@@ -6,7 +6,7 @@ from typing import Any
 from .options import SERVER_ONLY, FormField, Option
 
 _NAME = "cytomine-cellularity"
-_DOCKER_HUB_USER = "cytomine"
+_DOCKER_HUB_USER = "your-account"  # whoever publishes the container puts theirs here
 
 
 def descriptor() -> dict[str, Any]:

@@ -67,7 +67,7 @@ COMMON = [
         "--tile-size",
         "Side of a tile, in pixels at the model's scale.",
         type=click.IntRange(32, 4096),
-        default=1024,
+        default=1536,
         show_default=True,
     ),
 ]

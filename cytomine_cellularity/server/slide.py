@@ -9,7 +9,7 @@ from ..errors import CellularityError
 from ..slides.slide import Box, Level, Rgb, Slide, picture_rgb
 from .connection import Connection, Json, PassingError
 
-_LARGEST_WINDOW_PX = 4096  # servers refuse or silently shrink windows of over 10,000 px, and time out well before
+_LARGEST_WINDOW_PX = 2048  # servers refuse or silently shrink windows of over 10,000 px, and time out well before
 
 
 class ServerSlide(Slide):
@@ -42,7 +42,7 @@ class ServerSlide(Slide):
         return rgb
 
     def _window(self, box: Box) -> Rgb:
-        # PNG, so that the server gives the very pixels that the file does.
+        # JPEG is quicker for the server, but compressing again shifts purity by about two points.
         path = f"{self._path}/window-{box.left}-{box.top}-{box.width}-{box.height}.png"
         rgb = self._connection.download(path, _decode)
         if rgb.shape[:2] != (box.height, box.width):

@@ -14,7 +14,7 @@ from ..errors import CellularityError
 Rgb = NDArray[np.uint8]
 PixelSize = tuple[float, float]  # µm a pixel, across and down
 
-FINEST_MPP, COARSEST_MPP = 0.05, 0.8
+FINEST_MPP, COARSEST_MPP = 0.05, 1.1
 _OVERVIEW_BLOCK_PX = 2048
 
 

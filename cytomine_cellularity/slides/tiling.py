@@ -11,7 +11,7 @@ from .grid import BLOCK_PX
 from .regions import polygons_of
 from .slide import Box
 
-HALO_PX = 96  # enough for the same nuclei in any tiling, and for the same class in all but one of a thousand
+HALO_PX = 128  # 64 gives the same nuclei in any tiling, but their classes draw on more
 # A nucleus belongs to the tile whose core holds its peak, but its centre may lie a little way from the peak.
 _CENTRE_SLACK_PX = 8
 
