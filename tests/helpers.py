@@ -17,8 +17,10 @@ from cytomine_cellularity.demo.standin.world import ANNOTATIONS
 from cytomine_cellularity.learning.model import load_model
 from cytomine_cellularity.server.connection import Connection, Credentials, Patience
 from cytomine_cellularity.slides.local import ArraySlide
-from cytomine_cellularity.workflows.analyse import Effort
-from cytomine_cellularity.workflows.predict_project import ProjectInputs, predict_project
+from cytomine_cellularity.workflows.predict_project import predict_project
+from cytomine_cellularity.workflows.project import ProjectInputs
+from cytomine_cellularity.workflows.scan import Effort
+from cytomine_cellularity.workflows.train_project import train_project
 
 HE = np.asarray(Image.open(SAMPLE))  # 500 wide, 300 high
 QUICK = Patience(reply_s=5, pauses_s=(0,) * 8)
@@ -93,7 +95,9 @@ def distances_to_nearest(found, others):
 class Project:
     """A stand-in with one image, which is not square, and the terms that a user would have."""
 
-    def __init__(self, server, rgb=HE[:200, :320], terms=("Tumour", "Stroma", "ROI", "Exclude", "Checked")):
+    def __init__(
+        self, server, rgb=HE[:200, :320], terms=("Tumour", "Stroma", "ROI", "Exclude", "Checked", "Look here next")
+    ):
         self.server, self.world = server, server.world
         self.image = self.world.add_image("case 1.svs", ArraySlide(rgb, (0.5, 0.5)))
         self.terms = {name: self.world.add_term(name)["id"] for name in terms}
@@ -111,14 +115,20 @@ class Project:
         for connection in self._connections.values():
             connection.close()
 
-    def predict(self, user=None, out=None, **inputs):
-        inputs = ProjectInputs(self.world.project["id"], **{"max_annotations": 5000} | inputs)
-        return predict_project(self.connect(user), inputs, Effort(1, 1024), out, False, lambda *_: None)
+    def predict(self, user=None, out=None, model=None, max_annotations=5000, **inputs):
+        inputs = ProjectInputs(self.world.project["id"], model_file=model, **inputs)
+        return predict_project(
+            self.connect(user), inputs, max_annotations, Effort(1, 1024), out, False, lambda *_: None
+        )
 
-    def options(self, user=None):
+    def train(self, user=None, out=None, users=(), labels=None, **inputs):
+        inputs = ProjectInputs(self.world.project["id"], **inputs)
+        return train_project(self.connect(user), inputs, users, labels or {}, Effort(1, 1024), out, lambda *_: None)
+
+    def options(self, user=None, command="predict"):
         user = user or self.world.manager
         keys = ["--public-key", user["publicKey"], "--private-key", user["privateKey"]]
-        return ["predict", "--host", self.server.host, "--project", str(self.world.project["id"]), *keys]
+        return [command, "--host", self.server.host, "--project", str(self.world.project["id"]), *keys]
 
     def draw(self, shape, term, user=None):
         """`shape` is in Cytomine's coordinates, with y up."""
@@ -130,7 +140,14 @@ class Project:
         self.connect(self.pathologist).post(f"domain/{item['class']}/{item['id']}/property.json", body)
 
     def layer(self, user=None):
-        return self.world.all("UserAnnotation", "AlgoAnnotation", user=(user or self.world.manager)["id"])
+        """Without the suggested fields."""
+        found = self.world.all("UserAnnotation", "AlgoAnnotation", user=(user or self.world.manager)["id"])
+        suggested = {one["id"] for one in self.suggestions()}
+        return [one for one in found if one["id"] not in suggested]
+
+    def suggestions(self):
+        terms = {term["id"] for term in self.world.all("Term", name="Look here next")}
+        return [one for one in self.world.all("UserAnnotation", "AlgoAnnotation") if terms & one["_terms"].keys()]
 
     def properties(self, item=None):
         stored = self.world.all("Property", domainIdent=(item or self.image)["id"])

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -36,7 +37,8 @@ def test_help_loads_no_numerical_library_and_telemetry_is_off():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "1"]
 
 
-def test_the_demo_shows_scores_and_an_overlay(tmp_path):
-    output = run("demo", "--out", tmp_path)
-    assert f"purity_percent        {100 * summary(tmp_path).purity['histo']:.1f}" in output
+def test_the_demo_shows_one_round(tmp_path):
+    before, after = map(float, re.findall(r"purity_percent +(\S+)", output := run("demo", "--out", tmp_path)))
+    assert before == round(100 * summary(tmp_path).purity["histo"], 1) > after + 3
+    assert re.findall(r"cellularity_model +(\w+)", output) == ["network", "model"]
     assert (255, 224, 0) in {colour for _, colour in Image.open(tmp_path / "overlay.png").getcolors(2**24)}

@@ -44,7 +44,8 @@ def test_the_descriptor_is_the_generated_one():
 def test_the_form_has_no_free_text_and_its_drop_downs_fill(legacy):
     legacy.world.add("AttachedFile", domainIdent=legacy.world.project["id"], filename="model.npz")
     for field in DESCRIPTOR["inputs"]:
-        assert field.get("set-by-server") or field["type"] == "Number" or "uri" in field
+        assert field.get("set-by-server") or field["type"] in ("Number", "Boolean") or "uri" in field
+        assert field.get("default-value") is not True  # an unticked box is not sent
         if "uri" in field:
             path = field["uri"].replace("$currentProject$", str(legacy.world.project["id"])).removeprefix("/api/")
             assert legacy.connect().listing(path)[0][field["uri-print-attribute"]]
@@ -59,7 +60,8 @@ def test_an_empty_form_analyses_the_project(legacy, tmp_path):
     assert (job["_history"][0], job["_history"][-1]) == ((2, 0), (3, 100))
     assert "Terms created: Malignant" in job["statusComment"]
     assert files.keys() == {"summary.csv", "regions.csv"}
-    assert pd.read_csv(io.BytesIO(files["summary.csv"])).nuclei[0] == len(legacy.world.all("AlgoAnnotation")) == count
+    assert pd.read_csv(io.BytesIO(files["summary.csv"])).nuclei[0] == count
+    assert len(legacy.world.all("AlgoAnnotation")) == count + len(legacy.suggestions())
     assert list(tmp_path.iterdir()) == []
 
 
@@ -81,7 +83,7 @@ def test_a_filled_form_is_obeyed(legacy, tmp_path):
         max_annotations=20,
     )
     subprocess.run(command, check=True)
-    shown, drawn = legacy.properties(), legacy.world.all("AlgoAnnotation")
+    shown, drawn = legacy.properties(), legacy.layer(legacy.world.all("UserJob")[0])
     assert (shown["purity_percent"], shown["analysed_mm2"], legacy.properties(left_out)) == ("100.0", "0.0080", {})
     assert 10 < len(drawn) <= 20
     assert all(list(one["_terms"]) == [legacy.terms["IDC"]] for one in drawn)

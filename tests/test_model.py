@@ -10,7 +10,7 @@ from helpers import HE, predict, write_biased_model, write_tiff
 from cytomine_cellularity.errors import CellularityError
 from cytomine_cellularity.learning.classifier import fit_classifier
 from cytomine_cellularity.learning.matching import match
-from cytomine_cellularity.learning.model import SHIPPED, load_model, parse_model
+from cytomine_cellularity.learning.model import SHIPPED, calibrated, load_model, parse_model
 
 
 def altered(**arrays):
@@ -49,7 +49,7 @@ def test_calibration_changes_scores_but_not_raw_ones(tmp_path):
     row, _ = predict(write_tiff(tmp_path / "a.tif", HE), tmp_path / "out", "--model", tmp_path / "model.npz")
     assert row.purity == pytest.approx(0.5 * row.purity_raw + 0.1, abs=1e-5)
     assert row.cellularity == row.cellularity_raw
-    assert (model.calibrated("purity", 0.0), model.calibrated("purity", None)) == (0, None)
+    assert (calibrated(0.0, [0.5, 0.1]), calibrated(0.9, [2, 0])) == (0, 1)
 
 
 class Trap:

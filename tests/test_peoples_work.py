@@ -132,3 +132,68 @@ def test_a_legacy_job_whose_data_was_cleared_can_run_again(legacy):
     legacy.connect().delete(f"job/{first['job']}/alldata.json")
     legacy.predict(second)
     assert legacy.outcome() == before
+
+
+def test_a_deleted_legacy_job_does_not_block_its_image(legacy):
+    first, second = (legacy.world.launch_job(legacy.world.manager) for _ in range(2))
+    legacy.predict(first)
+    before = legacy.outcome()
+    legacy.connect().delete(f"job/{first['job']}/alldata.json")
+    legacy.world.remove(first)
+    legacy.predict(second)
+    assert legacy.outcome() == before
+
+
+def test_a_refused_file_loses_neither_the_scores_nor_later_edits(spring):
+    def refuse_the_table(method, path):
+        has_heatmap = any("heatmap" in file["filename"] for file in spring.world.all("AttachedFile"))
+        return 413 if has_heatmap and (method, path) == ("POST", "/api/attachedfile.json") else None
+
+    spring.server.fault = refuse_the_table
+    with pytest.raises(CellularityError, match=r"nuclei\.parquet \(0\.0 MB\) could not be attached"):
+        spring.predict()
+    count, (deleted, moved, *_) = int(spring.properties()["nuclei_count"]), spring.layer()
+    spring.world.remove(deleted)
+    moved["_shape"], spring.server.fault = moved["_shape"].buffer(-1), lambda *_: None
+    spring.predict()
+    assert (at(spring, deleted), at(spring, moved), len(spring.layer())) == ([], [moved], count - 1)
+
+
+def test_an_edit_after_a_crash_in_mid_upload_is_not_doubled(spring):
+    spring.server.fault = lambda *_: 401 if spring.layer() else None
+    with pytest.raises(CellularityError):
+        spring.predict()
+    moved = spring.layer()[50]
+    moved["_shape"], spring.server.fault = moved["_shape"].buffer(1), lambda *_: None
+    spring.predict()
+    assert (at(spring, moved), len(spring.layer())) == ([moved], int(spring.properties()["nuclei_count"]))
+
+
+def test_an_upload_that_arrives_late_is_removed_by_the_next_run(spring):
+    spring.predict()
+    before = spring.outcome()
+    for one in spring.layer()[:30]:
+        spring.world.add("UserAnnotation", **copy.deepcopy(one))
+    spring.predict()
+    assert spring.outcome() == before
+
+
+def test_a_persons_property_under_one_of_our_keys_is_kept(spring):
+    spring.note(spring.image, "purity_percent", "35 by eye")
+    for cap in (0, 1):
+        spring.predict(max_annotations=cap)
+        assert spring.properties()["purity_percent.by_hand"] == "35 by eye" != spring.properties()["purity_percent"]
+
+
+def test_the_owner_of_an_image_gets_scores_on_a_restricted_project(spring):
+    region = spring.draw(shapely.box(0, 0, 200, 100), "ROI", spring.world.manager)
+    spring.world.project["isRestricted"], spring.image["user"] = True, spring.pathologist["id"]
+    spring.predict(spring.pathologist, terms={name: [spring.terms["Stroma"]] for name in ("benign", "lymphocyte")})
+    assert (spring.properties()["analysed_mm2"], spring.properties(region)) == ("0.0050", {})
+
+
+def test_a_server_that_only_pretends_to_delete_ends_the_run(spring, other_model):
+    spring.predict(max_annotations=10)
+    spring.server.fault = lambda method, path: 404 if method == "DELETE" and "/annotation/" in path else None
+    with pytest.raises(CellularityError, match="does not end up with"):
+        spring.predict(model=other_model, max_annotations=10)

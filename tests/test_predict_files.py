@@ -155,10 +155,10 @@ def test_a_manifest_gives_each_image_its_pixel_size(tmp_path):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("image,size\nsample,0.5\n", "one column mpp"),
+        ("image,size\nsample,0.5\n", "none of the columns mpp"),
         ("image,mpp\nother,0.5\n", "no row for sample.tif"),
         ("image,mpp\nsample,fine\n", '"fine"'),
-        ("image,mpp\nsample,0.5\nsample,0.25\n", "several pixel sizes"),
+        ("image,mpp\nsample,0.5\nsample,0.25\n", "rows for sample.tif that differ"),
     ],
 )
 def test_a_doubtful_manifest_is_refused(picture, tmp_path, text, complaint):

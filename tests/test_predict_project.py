@@ -104,13 +104,13 @@ def test_above_the_cap_whole_fields_are_drawn_and_all_are_counted(make_project):
 def test_chosen_fields_are_whole_and_reach_every_region():
     xy = np.random.default_rng(0).uniform(0, 8000, (60_000, 2))
     regions = [shapely.box(0, 0, 7600, 8000), shapely.box(7900, 7900, 8000, 8000)]
-    chosen = choose_nuclei(xy, regions, 0.5, 2000)
+    chosen = choose_nuclei(xy, regions, 0.5, 2000, none := np.zeros(len(xy), bool))
     fields = pd.Series(chosen).groupby((xy // 400) @ [1, 100]).mean()
     assert 1800 < chosen.sum() <= 2000
     assert set(fields) == {0, 1}
     assert shapely.intersects_xy(regions[1], xy[chosen]).any()
     assert np.histogram2d(*xy[chosen].T, bins=2, range=[(0, 8000)] * 2)[0].min() > 0
-    assert not choose_nuclei(xy, [], 0.5, 0).any()
+    assert not choose_nuclei(xy, [], 0.5, 0, none).any()
 
 
 def test_terms_are_found_beyond_the_first_page_and_created_only_when_needed(make_project, tmp_path):
@@ -122,10 +122,10 @@ def test_terms_are_found_beyond_the_first_page_and_created_only_when_needed(make
 
 
 def test_a_two_class_project_gets_no_new_terms(make_project, tmp_path):
-    project = make_project("legacy", terms=["cancer", "non-cancer"])
+    project = make_project("legacy", terms=["cancer", "non-cancer", "Look here next"])
     project.predict(model=write_biased_model(tmp_path / "a.npz", towards=3))
     assert {term for one in project.layer() for term in one["_terms"]} == {project.terms["non-cancer"]}
-    assert len(project.world.all("Term")) == 2
+    assert len(project.world.all("Term")) == 3
 
 
 def test_two_terms_that_fit_are_an_error_until_one_is_chosen(make_project):

@@ -9,8 +9,8 @@ from scipy.spatial import KDTree
 
 from cytomine_cellularity.learning.matching import match
 from cytomine_cellularity.learning.model import load_model
+from cytomine_cellularity.slides.annotation_files import AnnotationFiles
 from cytomine_cellularity.slides.local import VendorSlide, open_slide
-from cytomine_cellularity.slides.region_files import read_regions
 from cytomine_cellularity.slides.slide import Box
 
 
@@ -75,6 +75,6 @@ def test_qupath_annotations_are_read(data):
         for one in features
         if "classification" in one["properties"]
     }
-    assert [region.shape.geom_type for region in read_regions(path, labels)] == [
+    assert [region.shape.geom_type for region in AnnotationFiles(path, [path], labels).of(path)] == [
         one["geometry"]["type"] for one in features
     ]

@@ -92,7 +92,7 @@ def test_a_class_can_be_given_a_meaning(slide, tmp_path):
 @pytest.mark.parametrize(
     ("region", "complaint"),
     [
-        (("n", "Necrosis", box(0, 0, 99, 99)), '--label "Necrosis=exclude"'),
+        (("n", "Necrosis", box(0, 0, 99, 99)), '--label "Necrosis=KIND"'),
         (("far", "ROI", box(900, 0, 999, 99)), "Region far lies outside the image"),
         (("dot", "ROI", shapely.Point(5, 5)), "Region dot encloses no area"),
     ],
@@ -105,6 +105,11 @@ def test_a_doubtful_region_fails_its_image(slide, tmp_path, region, complaint):
 def test_several_images_take_a_folder_of_regions(slide, tmp_path):
     other = write_tiff(tmp_path / "other.tif", HE)
     file = write_regions(tmp_path / "slide.geojson", ("a", None, box(0, 0, 200, 100)))
-    assert "is a folder" in run("predict", slide, other, "--regions", file, "--out", tmp_path / "out", expect=1)
+    assert "must be a folder" in run("predict", slide, other, "--regions", file, "--out", tmp_path / "out", expect=1)
     assert "other.geojson" in run("predict", slide, other, "--regions", tmp_path, "--out", tmp_path / "out", expect=1)
     assert summary(tmp_path / "out").analysed_mm2["slide"] == 0.005
+
+
+def test_a_ruler_is_no_region(slide, tmp_path):
+    ruler = ("", None, shapely.LineString([(0, 0), (50, 50)]))
+    assert scored(slide, tmp_path, ("bed", "ROI", box(0, 0, 200, 100)), ruler)[0].analysed_mm2 == 0.005

@@ -1,5 +1,6 @@
 from contextlib import closing
 
+import imagecodecs
 import numpy as np
 import pytest
 import shapely
@@ -120,3 +121,27 @@ def test_fat_is_closed_in_but_a_wide_hole_is_not():
 @pytest.mark.parametrize("colour", [(222, 200, 192), (235, 215, 228), (70, 50, 120)], ids=["orange", "pale", "blue"])
 def test_any_shade_of_stain_is_tissue(colour):
     assert find_tissue(np.full((50, 50, 3), colour, np.uint8), Box(0, 0, 800, 800), (0.5, 0.5)).area == 800**2
+
+
+def test_a_vendor_slide_starts_at_its_scanned_area_as_in_qupath(tmp_path):
+    leica = (
+        '<?xml version="1.0"?><scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">'
+        '<collection sizeX="768000" sizeY="768000"><barcode>YQ==</barcode><image>'
+        '<creationDate>2020-01-01T00:00:00Z</creationDate><device model="Leica SCN400" version="1"/>'
+        '<pixels><dimension sizeX="512" sizeY="512" r="0" ifd="0"/></pixels>'
+        '<view sizeX="256000" sizeY="256000" offsetX="128000" offsetY="64000"/><scanSettings>'
+        "<objectiveSettings><objective>20</objective></objectiveSettings><illuminationSettings>"
+        "<numericalAperture>0.4</numericalAperture><illuminationSource>brightfield</illuminationSource>"
+        "</illuminationSettings></scanSettings></image></collection></scn>"
+    )
+    with closing(open_slide(write_tiff(tmp_path / "a.scn", tissue(512, 512), description=leica))) as slide:
+        assert slide.levels[0].box == (0, 0, 512, 512)
+        assert np.array_equal(slide.read(0, PART), HE[PART.slices])
+
+
+def test_aperio_jpeg_2000_in_ycbcr_is_converted(tmp_path):
+    ycbcr = np.asarray(Image.fromarray(HE[:256, :256]).convert("YCbCr"))
+    tile = imagecodecs.jpeg2k_encode(ycbcr, codecformat="J2K", mct=False, reversible=True)
+    layout = {"shape": ycbcr.shape, "dtype": "u1", "tile": (256, 256), "compression": 33003, "photometric": "rgb"}
+    tifffile.imwrite(tmp_path / "a.svs", iter([tile]), description="Aperio\n|MPP = 0.5", metadata=None, **layout)
+    assert np.abs(read(tmp_path / "a.svs", Box(0, 0, 256, 256))[0].astype(int) - HE[:256, :256]).mean() < 2

@@ -8,8 +8,8 @@ import click
 
 from .. import __version__
 from ..errors import CellularityError
+from .commands import job, models, predict, train
 from .demo import demo
-from .predict import predict
 
 
 class _Program(click.Group):
@@ -20,7 +20,7 @@ class _Program(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Program, commands=[predict, demo], context_settings={"max_content_width": 110})
+@click.group(cls=_Program, commands=[predict, train, models, demo, job], context_settings={"max_content_width": 110})
 @click.version_option(__version__, prog_name="cytomine-cellularity")
 def program() -> None:
     """Tumour purity and cellularity from H&E slides, on Cytomine and on disk. For research use only."""

@@ -15,15 +15,10 @@ import click
     help="Folder for the pictures and tables.",
 )
 def demo(out: Path) -> None:
-    """Run the real job on a small H&E picture, against a stand-in Cytomine on this machine."""
+    """Predict, correct and retrain on a small H&E picture, against a stand-in Cytomine on this machine."""
     from ..demo.run import run_demo
-    from .console import console
 
-    with console():
-        properties, overlay = run_demo(out)
-    click.echo("\nProperties of the image on the server:")
-    for key, value in properties.items():
-        click.echo(f"  {key:22}{value}")
-    click.echo(f"\nIts nuclei annotations, drawn over the picture: {overlay}")
+    overlay = run_demo(out, click.echo)
+    click.echo(f"The annotations before and after: {overlay}\nThe training's report: {out / 'model.npz.html'}")
     if sys.stdout.isatty():
         click.launch(str(overlay))

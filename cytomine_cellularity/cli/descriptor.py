@@ -1,23 +1,23 @@
-"""Generates descriptor.json from the options of `predict`: python -m cytomine_cellularity.cli.descriptor"""
+"""Generates descriptor.json from the options: python -m cytomine_cellularity.cli.descriptor"""
 
 import json
 from typing import Any
 
-from .options import SERVER_ONLY, FormField, Option
+from .options import FORM, FormField, Option
 
 _NAME = "cytomine-cellularity"
 _DOCKER_HUB_USER = "your-account"  # whoever publishes the container puts theirs here
 
 
 def descriptor() -> dict[str, Any]:
-    inputs = [_input(option, option.form) for option in SERVER_ONLY if option.form]
+    inputs = [_input(option, option.form) for option in FORM if option.form]
     return {
         "name": _NAME,
-        "description": "Finds and classifies nuclei in H&E slides, and measures tumour purity and cellularity. "
-        "For research use only.",
+        "description": "Finds and classifies nuclei in H&E slides, and measures tumour purity and cellularity, "
+        "and learns from your corrections. For research use only.",
         "schema-version": "cytomine-0.1",
         "container-image": {"image": f"{_DOCKER_HUB_USER}/{_NAME}", "type": "singularity"},
-        "command-line": " ".join(["python run.py predict", *(one["value-key"] for one in inputs)]),
+        "command-line": " ".join(["python run.py job", *(one["value-key"] for one in inputs)]),
         "inputs": inputs,
     }
 
@@ -35,7 +35,7 @@ def _input(option: Option, form: FormField) -> dict[str, Any]:
     }
     if form.server_id:
         described["set-by-server"] = True
-    if isinstance(option.default, int):
+    if type(option.default) is int:
         described["default-value"] = option.default
     if form.listing:
         described |= {"uri": form.listing, "uri-print-attribute": form.shown_by, "uri-sort-attribute": form.shown_by}

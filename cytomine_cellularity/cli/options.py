@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from ..vocabulary import meaning_of
+
 _PROJECT = "/api/project/$currentProject$"
 _TERMS = f"{_PROJECT}/term.json"
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -37,9 +39,10 @@ def _ids(text: str) -> Sequence[int]:
 
 def _label(text: str) -> tuple[str, str]:
     name, _, kind = text.rpartition("=")
-    if not name or kind not in ("roi", "exclude"):
-        raise ValueError(f'"{text}" is neither NAME=roi nor NAME=exclude')
-    return name.casefold(), kind
+    meaning = "skip" if kind == "skip" else meaning_of(kind)
+    if not name.strip() or not meaning:
+        raise ValueError(f'"{text}" is not like NAME=malignant, NAME=roi or NAME=skip')
+    return name.strip().casefold(), meaning
 
 
 def _credential(name: str, help: str) -> Option:
@@ -55,13 +58,19 @@ def _drop_down(name: str, help: str, form: FormField) -> Option:
     return Option(name, help, form, type=_ids if several else int, metavar="IDS" if several else "ID")
 
 
-COMMON = [
-    Option(
-        "--out", "Folder for the results. Optional with --project.", type=click.Path(file_okay=False, path_type=Path)
-    ),
+FILES = click.Argument(["files"], metavar="[IMAGE]...", nargs=-1, type=click.Path(path_type=Path, readable=False))
+MANIFEST = Option("--manifest", "CSV with the column image, and any of mpp, patient and case.", type=_FILE)
+LABELS = Option(
+    "--label labels",
+    "What a class name means, as in IDC=malignant, Necrosis=exclude or Other=skip.",
+    type=_label,
+    multiple=True,
+    metavar="NAME=KIND",
+)
+
+ANALYSIS = [
     Option("--mpp", "Pixel size in µm, in place of what the images state.", type=float),
-    Option("--model", "A model file, in place of the shipped model.", type=_FILE),
-    Option("--geojson", "Also write the nuclei as GeoJSON for QuPath.", is_flag=True),
+    Option("--model", "A model file, in place of the shipped model or the project's default.", type=_FILE),
     Option("--workers", "Cores to use. By default all that are allowed.", type=click.IntRange(1)),
     Option(
         "--tile-size",
@@ -72,30 +81,13 @@ COMMON = [
     ),
 ]
 
-FILES_ONLY = [
-    click.Argument(["files"], metavar="[IMAGE]...", nargs=-1, type=click.Path(path_type=Path, readable=False)),
-    Option("--manifest", "CSV with the columns image and mpp.", type=_FILE),
-    Option(
-        "--regions",
-        "GeoJSON of the regions to analyse or exclude, or a folder of such files named after the images.",
-        type=click.Path(exists=True, path_type=Path),
-    ),
-    Option(
-        "--label labels",
-        "What a class in --regions means: roi or exclude.",
-        type=_label,
-        multiple=True,
-        metavar="NAME=KIND",
-    ),
-]
-
-SERVER_ONLY = [
+CONNECTION = [
     _credential("host", "The Cytomine server. Without a scheme, https."),
     _credential("public-key", "From your account page."),
     _credential("private-key", "Better given in the environment, which other users cannot see."),
     Option(
         "--project --cytomine_id_project project",
-        "Analyse this Cytomine project, in place of files.",
+        "The Cytomine project to work on.",
         FormField("Project", "Number", server_id="cytomine_id_project"),
         type=int,
         metavar="ID",
@@ -106,9 +98,12 @@ SERVER_ONLY = [
         FormField("Software", "Number", server_id="cytomine_id_software"),
         hidden=True,
     ),
+]
+
+IN_PROJECT = [
     _drop_down(
         "--images",
-        "The images to analyse. By default all.",
+        "The images to use. By default all.",
         FormField("Images", "ListDomain", f"{_PROJECT}/imageinstance.json", "instanceFilename"),
     ),
     _drop_down(
@@ -131,17 +126,75 @@ SERVER_ONLY = [
     ),
     _drop_down(
         "--model-id",
-        "A model file attached to the project, in place of the shipped model.",
+        "A model file attached to the project, in place of the project's default.",
         FormField(
             "Model", "Domain", "/api/domain/be.cytomine.project.Project/$currentProject$/attachedfile.json", "filename"
         ),
     ),
     Option(
-        "--max-annotations",
-        "Above this, whole fields spread over the regions are drawn. Scores always count every nucleus.",
-        FormField("Most nuclei to draw on an image", "Number"),
+        "--model-number",
+        "One of the project's numbered models. 0 is the shipped one.",
+        FormField("Or the model's number", "Number"),
         type=click.IntRange(0),
-        default=5000,
-        show_default=True,
+        metavar="N",
     ),
 ]
+
+PREDICT = [
+    Option(
+        "--out", "Folder for the results. Optional with --project.", type=click.Path(file_okay=False, path_type=Path)
+    ),
+    Option("--geojson", "Also write the nuclei as GeoJSON for QuPath.", is_flag=True),
+]
+REGIONS = Option(
+    "--regions annotations",
+    "GeoJSON of the regions to analyse or exclude, or a folder of such files named after the images.",
+    type=click.Path(exists=True, path_type=Path),
+)
+MAX_ANNOTATIONS = Option(
+    "--max-annotations",
+    "Above this, whole fields spread over the regions are drawn. Scores always count every nucleus.",
+    FormField("Most nuclei to draw on an image", "Number"),
+    type=click.IntRange(0),
+    default=5000,
+    show_default=True,
+)
+
+TRAIN = [
+    Option(
+        "--out",
+        "File for the model; its report goes beside it. Optional with --project.",
+        type=click.Path(dir_okay=False, path_type=Path),
+    ),
+    Option("--method", "How nuclei are found.", type=click.Choice(["network"]), default="network", expose_value=False),
+]
+ANNOTATIONS = Option(
+    "--annotations",
+    "GeoJSON, a folder of such files named after the images, or a CSV with image, x, y and label.",
+    type=click.Path(exists=True, path_type=Path),
+)
+USERS = _drop_down(
+    "--users",
+    "Whose labels to learn from, besides the review layer. By default everyone's.",
+    FormField("Annotators to train from", "ListDomain", f"{_PROJECT}/user.json", "username"),
+)
+
+MODELS = [
+    Option(
+        "--default", "Make this model the project's default. 0 is the shipped one.", type=click.IntRange(0), metavar="N"
+    ),
+    Option("--add", "Store this model file in the project, under the next number.", type=_FILE),
+    Option(
+        "--export", "Save a model as a file.", type=(int, click.Path(dir_okay=False, path_type=Path)), metavar="N FILE"
+    ),
+]
+
+# A tick box, since the launch form fills its drop-downs only from the server's listings.
+_MODE = Option(
+    "--train",
+    "Learn from people's labels, instead of analysing the images.",
+    FormField("Train a new model", "Boolean"),
+    type=bool,
+    default=False,
+)
+FORM = [*CONNECTION, _MODE, *IN_PROJECT, MAX_ANNOTATIONS, USERS]

@@ -1,12 +1,17 @@
-"""Launches the job as Cytomine's web UI would, then draws what it left on the server."""
+"""One round of the loop, launched as Cytomine's web UI would: predict, correct, train, predict again."""
 
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+
+import numpy as np
+import shapely
+from PIL import Image
 
 from ..errors import CellularityError
 from ..reports.figures import overlay
@@ -15,34 +20,81 @@ from ..server.connection import Connection, Credentials
 from ..slides.local import open_slide
 from ..vocabulary import meaning_of
 from .standin import StandIn
+from .standin.world import Item
 
 SAMPLE = Path(__file__).parent / "histo.jpg"
 SAMPLE_MPP = 0.5  # judged by eye: the picture states none
+_SMALL_UM2 = 27
 
 
-def run_demo(out: Path) -> tuple[dict[str, str], Path]:
-    """The image's properties, and the path of the overlay."""
+class _Demo:
+    def __init__(self, server: StandIn, say: Callable[[str], None]) -> None:
+        self._server, self._world, self._say = server, server.world, say
+        self._slide = open_slide(SAMPLE)
+        self._slide.mpp = SAMPLE_MPP, SAMPLE_MPP
+        self._image = self._world.add_image(SAMPLE.name, self._slide)
+        self.terms = {name: self._world.add_term(name)["id"] for name in ("Tumour", "Stroma", "Checked")}
+
+    def launch(self, *arguments: str) -> Item:
+        """Returns the job's user."""
+        user = self._world.launch_job(self._world.manager)
+        command = [
+            sys.executable,
+            "-m",
+            "cytomine_cellularity",
+            *arguments,
+            "--project",
+            str(self._world.project["id"]),
+        ]
+        keys = {"CYTOMINE_PUBLIC_KEY": user["publicKey"], "CYTOMINE_PRIVATE_KEY": user["privateKey"]}
+        if subprocess.run(
+            command, env=os.environ | keys | {"CYTOMINE_HOST": self._server.host}, check=False
+        ).returncode:
+            raise CellularityError("The demo's job failed.")
+        return user
+
+    def predict(self, title: str, *options: str) -> tuple[list[tuple[str, shapely.Geometry]], Image.Image]:
+        """The job's layer as read back from the server, and a picture of it."""
+        user = self.launch("predict", *options)
+        with closing(self._connect(user)) as connection:
+            layer = ImageAnnotations(connection, self._image).by_user(user["id"])
+        names = {term["id"]: str(meaning_of(term["name"])) for term in self._world.all("Term")}
+        shown = {item["key"]: item["value"] for item in self._world.all("Property", domainIdent=self._image["id"])}
+        self._say("".join(f"  {key:22}{value}\n" for key, value in shown.items()))
+        drawn = [(names[term], annotation.shape) for annotation in layer for term in annotation.terms]
+        caption = f"{title}: purity {shown['purity_percent']}%, cellularity {shown['cellularity_percent']}%"
+        return drawn, overlay(self._slide.read(0, self._slide.levels[0].box), SAMPLE_MPP, drawn, caption)
+
+    def correct(self, drawn: list[tuple[str, shapely.Geometry]]) -> int:
+        """A rule plays the annotator: it calls small nuclei stroma, then marks the picture as checked."""
+        small = [shape for label, shape in drawn if label == "malignant" and shape.area < _SMALL_UM2 / SAMPLE_MPP**2]
+        marks = [(shape.centroid, self.terms["Stroma"]) for shape in small]
+        with closing(self._connect(self._world.add_user("script"))) as connection:
+            whole = shapely.box(*self._slide.levels[0].box)
+            ImageAnnotations(connection, self._image).add([*marks, (whole, self.terms["Checked"])])
+        return len(marks)
+
+    def add_copy(self) -> int:
+        self._image = self._world.add_image(f"copy of {SAMPLE.name}", self._slide)
+        return int(self._image["id"])
+
+    def _connect(self, user: Item) -> Connection:
+        return Connection(Credentials(self._server.host, user["publicKey"], user["privateKey"]))
+
+
+def run_demo(out: Path, say: Callable[[str], None]) -> Path:
+    """Returns the path of the overlay."""
     os.environ["no_proxy"] = "127.0.0.1"  # a proxy could not reach the stand-in
-    slide = open_slide(SAMPLE)
-    slide.mpp = SAMPLE_MPP, SAMPLE_MPP
-    with StandIn("legacy") as server:
-        world = server.world
-        image, user = world.add_image(SAMPLE.name, slide), world.launch_job(world.manager)
-        credentials = Credentials(server.host, user["publicKey"], user["privateKey"])
-        keys = {"CYTOMINE_PUBLIC_KEY": credentials.public_key, "CYTOMINE_PRIVATE_KEY": credentials.private_key}
-        command = [sys.executable, "-m", "cytomine_cellularity", "predict", "--host", server.host]
-        # The stand-in's port is new each time, so the job's own folder would count each demo as another image.
-        with tempfile.TemporaryDirectory() as scratch:
-            options = ["--project", str(world.project["id"]), "--out", scratch]
-            if subprocess.run(command + options, env=os.environ | keys, check=False).returncode:
-                raise CellularityError("The demo's job failed.")
-            shutil.copytree(scratch, out, dirs_exist_ok=True)
-        with closing(Connection(credentials)) as connection:
-            nuclei = ImageAnnotations(connection, image).by_user(user["id"])
-
-    classes = {term["id"]: str(meaning_of(term["name"])) for term in world.all("Term")}
-    properties = {item["key"]: item["value"] for item in world.all("Property", domainIdent=image["id"])}
-    caption = f"purity {properties['purity_percent']}%, cellularity {properties['cellularity_percent']}%"
-    labelled = [(classes[term], nucleus.shape) for nucleus in nuclei for term in nucleus.terms]
-    overlay(slide.read(0, slide.levels[0].box), SAMPLE_MPP, labelled, caption).save(out / "overlay.png")
-    return properties, out / "overlay.png"
+    # The stand-in's port is new each time, so in the job's own folder each demo would count as another image.
+    with StandIn("legacy") as server, tempfile.TemporaryDirectory() as scratch:
+        demo = _Demo(server, say)
+        say("1. Predict with the shipped model")
+        drawn, before = demo.predict("Shipped model", "--out", scratch)
+        say(f"2. A script, not a pathologist, marks {demo.correct(drawn)} small nuclei as stroma\n\n3. Train")
+        demo.launch("train", "--out", str(Path(scratch, "model.npz")))
+        # Checked nuclei are a person's work and get no new annotation, so the result is shown on a fresh copy.
+        say("\n4. Predict on a copy of the picture, with the project's default model")
+        _, after = demo.predict("After one round", "--images", str(demo.add_copy()))
+        shutil.copytree(scratch, out, dirs_exist_ok=True)
+    Image.fromarray(np.vstack([np.asarray(before), np.asarray(after)])).save(out / "overlay.png")
+    return out / "overlay.png"

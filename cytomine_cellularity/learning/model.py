@@ -3,33 +3,22 @@
 import hashlib
 import io
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import CellularityError
 from ..nuclei.classes import CLASSES
 from ..nuclei.network import FEATURES_VERSION, Network
 from ..slides.slide import Box
 from .classifier import Classifier
+from .examples import Examples, Reference
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "shipped.npz"
-
-
-@dataclass(frozen=True)
-class Reference:
-    """A sample of the nuclei behind a model, so that retraining can keep what it knows and check that it did."""
-
-    features: NDArray[np.float16]
-    allowed: NDArray[np.bool_]  # (nucleus, class): the classes that its label allows
-    dataset: NDArray[np.str_]
-    patient: NDArray[np.str_]
-    set_aside: NDArray[np.bool_]  # from a patient that neither the network nor the classifier learned from
 
 
 @dataclass(frozen=True)
@@ -40,27 +29,28 @@ class Model:
     cell_margin_um: float  # how far a malignant cell reaches beyond its nucleus
     calibration: dict[str, list[float]]  # slope and intercept, for "purity" and "cellularity" if they have one
     reference: Reference
-    validation: dict[str, float]
+    examples: Examples  # what users taught it
+    two_class: bool  # its users only tell cancer from the rest, so it reports no more than that
+    validation: dict[str, Any]
     origin: dict[str, Any]
 
-    @cached_property
-    def name(self) -> str:
-        """The title, and a digest of all that decides a result: two models of one name give the same numbers."""
-        settings = json.dumps([self.network.threshold, self.cell_margin_um, self.calibration], sort_keys=True)
-        parts = (
-            self.network.trunk,
-            self.network.heads,
-            self.classifier.weights.tobytes(),
-            self.classifier.bias.tobytes(),
-        )
-        return f"{self.title}-{hashlib.sha256(b''.join(parts) + settings.encode()).hexdigest()[:8]}"
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What it writes for each of `CLASSES`."""
+        return tuple("non-cancer" if self.two_class and name != "malignant" else name for name in CLASSES)
 
-    def calibrated(self, score: str, raw: float | None) -> float | None:
-        """A raw 0 stays 0: no correction may report tumour where no malignant nucleus was found."""
-        if not raw or score not in self.calibration:
-            return raw
-        slope, intercept = self.calibration[score]
-        return min(1.0, max(0.0, slope * raw + intercept))
+    @property
+    def name(self) -> str:
+        return f"{self.title}-{self.digest}"
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides a result: two models with one digest give the same numbers."""
+        settings = json.dumps(
+            [self.network.threshold, self.cell_margin_um, self.calibration, self.labels], sort_keys=True
+        )
+        parts = [self.network.trunk, self.network.heads, *(array.tobytes() for array in astuple(self.classifier))]
+        return hashlib.sha256(b"".join(parts) + settings.encode()).hexdigest()[:8]
 
     def to_bytes(self) -> bytes:
         header = {
@@ -72,13 +62,19 @@ class Model:
         } | {key: getattr(self, key) for key in _HEADER_FIELDS}
         blobs = {"header": json.dumps(header).encode(), "trunk": self.network.trunk, "heads": self.network.heads}
         arrays: dict[str, Any] = {key: np.frombuffer(blob, np.uint8) for key, blob in blobs.items()}
-        for part in ("classifier", "reference"):
+        for part in _PARTS:
             arrays |= {f"{part}.{key}": array for key, array in asdict(getattr(self, part)).items()}
         np.savez_compressed(file := io.BytesIO(), allow_pickle=False, **arrays)
         return file.getvalue()
 
 
-_HEADER_FIELDS = ("title", "cell_margin_um", "calibration", "validation", "origin")
+_HEADER_FIELDS = ("title", "cell_margin_um", "calibration", "two_class", "validation", "origin")
+_PARTS: dict[str, Any] = {"classifier": Classifier, "reference": Reference, "examples": Examples}
+
+
+def calibrated(raw: float, line: list[float] | None) -> float:
+    """A raw 0 stays 0: no correction may report tumour where no malignant nucleus was found."""
+    return min(1.0, max(0.0, line[0] * raw + line[1])) if raw and line else raw
 
 
 def load_model(path: Path | None = None) -> Model:
@@ -94,8 +90,10 @@ def parse_model(content: bytes, source: str) -> Model:
             _check_versions(header, source)
             model = Model(
                 network=Network(archive["trunk"].tobytes(), archive["heads"].tobytes(), float(header["threshold"])),
-                classifier=Classifier(*(archive[f"classifier.{part.name}"] for part in fields(Classifier))),
-                reference=Reference(*(archive[f"reference.{part.name}"] for part in fields(Reference))),
+                **{
+                    name: kind(*(archive[f"{name}.{part.name}"] for part in fields(kind)))
+                    for name, kind in _PARTS.items()
+                },
                 **{key: header[key] for key in _HEADER_FIELDS},
             )
         _try_out(model)

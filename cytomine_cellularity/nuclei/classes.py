@@ -1,15 +1,20 @@
 """The classes of nuclei, and the labels that name one class or a set of them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 CLASSES = ("malignant", "benign", "lymphocyte", "stromal")
-MALIGNANT, BENIGN = CLASSES.index("malignant"), CLASSES.index("benign")
+MALIGNANT, BENIGN, LYMPHOCYTE, STROMAL = range(len(CLASSES))
+
+# A retrained classifier can also reject what the network found.
+FALSE_NUCLEUS = "not a nucleus"
+CALLS = (*CLASSES, FALSE_NUCLEUS)
+REJECTED = CALLS.index(FALSE_NUCLEUS)
 
 LABEL_CLASSES: dict[str, tuple[str, ...]] = {
-    **{name: (name,) for name in CLASSES},
+    **{name: (name,) for name in CALLS},
     "epithelial": ("malignant", "benign"),
     "non-cancer": ("benign", "lymphocyte", "stromal"),
 }
@@ -19,3 +24,8 @@ def allowed_classes(labels: Iterable[str]) -> NDArray[np.bool_]:
     """One row a label, one column a class. An empty label allows every class, so it teaches nothing."""
     rows = [[not label or name in LABEL_CLASSES[label] for name in CLASSES] for label in labels]
     return np.array(rows, dtype=bool).reshape(-1, len(CLASSES))
+
+
+def label_of(classes: Collection[str]) -> str:
+    named = (label for label, members in LABEL_CLASSES.items() if set(classes) == set(members))
+    return next(named, " or ".join(name for name in CALLS if name in classes))

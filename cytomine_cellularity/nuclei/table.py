@@ -1,26 +1,21 @@
 """The table of nuclei that a method fills."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..columns import Columns
+
 
 @dataclass(frozen=True)
-class Nuclei:
+class Nuclei(Columns):
     """One row a nucleus. Positions are (x, y)."""
 
     peak: NDArray[np.float64]  # where it was found: the same in every tile that sees it, so it decides the owner
     centre: NDArray[np.float64]
     outline: NDArray[np.float64]  # (nucleus, vertex, 2), not closed
     features: NDArray[np.float32]
-
-    def __len__(self) -> int:
-        return len(self.centre)
-
-    def __getitem__(self, rows: NDArray[Any]) -> "Nuclei":
-        return Nuclei(*(getattr(self, column.name)[rows] for column in fields(self)))
 
     @property
     def area_px2(self) -> NDArray[np.float64]:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..learning.classifier import Classifier, fit_classifier
+from ..learning.examples import Examples, Reference
 from ..learning.matching import match
-from ..learning.model import Model, Reference
+from ..learning.model import Model
 from ..nuclei.appearance import APPEARANCE_FEATURES
 from ..nuclei.classes import BENIGN, CLASSES, MALIGNANT
 from ..nuclei.network import HEIGHT_FEATURE, MPP, Network
@@ -43,7 +44,7 @@ class _Found:
 def assemble_model(graphs: tuple[bytes, bytes], head: Classifier, fields: list[Field], origin: dict[str, Any]) -> Model:
     """`head` is the network's own last layer. It only shares out the labels that allow several classes."""
     eager = Network(*graphs, threshold=float(_THRESHOLDS[0]))
-    candidates = [(field, _candidates(eager, field)) for field in fields]
+    candidates = [(field, nuclei_of(eager, field)) for field in fields]
     held_out = [(field, nuclei) for field, nuclei in candidates if field.set_aside and not field.diagnosis]
     mean_f1 = [np.mean(list(_detection([_label(*pair, at) for pair in held_out]).values())) for at in _THRESHOLDS]
     threshold = float(_THRESHOLDS[np.argmax(mean_f1)])
@@ -59,12 +60,14 @@ def assemble_model(graphs: tuple[bytes, bytes], head: Classifier, fields: list[F
         cell_margin_um=CELL_MARGIN_UM,
         calibration={},
         reference=_reference(found, np.random.default_rng(origin["seed"])),
+        examples=Examples.none(len(classifier.weights)),
+        two_class=False,
         validation={name: round(float(value), 3) for name, value in sorted(figures.items())},
         origin=origin,
     )
 
 
-def _candidates(network: Network, field: Field) -> Nuclei:
+def nuclei_of(network: Network, field: Field) -> Nuclei:
     grid = Grid(ArraySlide(field.rgb), (MPP, MPP), MPP)
     window = Box(0, 0, *(np.ceil(grid.size / BLOCK_PX) * BLOCK_PX).astype(int).tolist()).grown(HALO_PX)
     return network.find_nuclei(grid.read(window), window, grid.size)

@@ -1,13 +1,14 @@
 """Random training crops: turned, flipped, rescaled, restained and refocused, with their targets."""
 
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from ..columns import Columns
 from ..nuclei.appearance import DENSITY
 from ..nuclei.peaks import CELL_PX, RAYS
 from .datasets import FINE_RAYS, SET_SHARES, Field
@@ -21,7 +22,7 @@ _UNMIX = np.linalg.inv(_STAINS)
 
 
 @dataclass(frozen=True)
-class Batch:
+class Batch(Columns):
     # One row a crop.
     rgb: NDArray[np.float32]
     centre_map: NDArray[np.float32]
@@ -47,7 +48,7 @@ def sampling_odds(pool: list[Field]) -> NDArray[np.float64]:
 
 def draw_batch(pool: list[Field], odds: NDArray[np.float64], size: int, rng: np.random.Generator) -> Batch:
     crops = [_draw_crop(pool[pick], index, rng) for index, pick in enumerate(rng.choice(len(pool), size, p=odds))]
-    return Batch(*(np.concatenate([getattr(crop, column.name) for crop in crops]) for column in fields(Batch)))
+    return Batch.joined(crops)
 
 
 def _draw_crop(field: Field, index: int, rng: np.random.Generator) -> Batch:

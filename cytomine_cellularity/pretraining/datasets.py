@@ -1,4 +1,4 @@
-"""Reads the `train` rows of the labelled sets, at the network's scale."""
+"""Reads the labelled sets, at the network's scale."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,11 +48,12 @@ class Field:
         return self.hospital in SET_ASIDE_HOSPITALS or self.patient in SET_ASIDE_PATIENTS
 
 
-def read_fields(data: Path) -> list[Field]:
+def read_fields(data: Path, split: str = "train") -> list[Field]:
     fields = []
     for dataset in SET_SHARES:
         folder = data / dataset
-        images = pd.read_csv(folder / "images.csv").query("split == 'train'")
+        images = pd.read_csv(folder / "images.csv")
+        images = images[images["split"] == split]
         columns = ["image", "x", "y", "label"]
         nuclei = pd.DataFrame(columns=columns) if "diagnosis" in images else pd.read_csv(folder / "nuclei.csv")
         by_image = dict(list(nuclei.groupby("image")))

@@ -62,14 +62,14 @@ def heatmap(
 def overlay(rgb: Rgb, mpp: float, nuclei: Sequence[tuple[str, Geometry]], caption: str) -> Image.Image:
     """`nuclei` holds the class and outline of each, in the pixels of `rgb`."""
     picture, zoom = _fitted(rgb, Box(0, 0, rgb.shape[1], rgb.shape[0]), _SIDE_RANGE_PX[0] * 2)
-    for name in CLASSES:
+    for name in (*CLASSES, "suggestion"):
         rings = _rings([shape for label, shape in nuclei if label == name], zoom)
         cv2.polylines(picture, rings, True, CONCEPTS[name].rgb, 2, cv2.LINE_AA, shift=4)
     page, draw, top = _page(picture, caption, mpp / zoom)
-    for index, name in enumerate(CLASSES):
+    for index, name in enumerate((*CLASSES, "suggestion")):
         left = _MARGIN_PX + 110 * index
         draw.ellipse((left, top, left + 14, top + 14), CONCEPTS[name].rgb, "black")
-        draw.text((left + 20, top), name, "black", ImageFont.load_default(13))
+        draw.text((left + 20, top), name.replace("suggestion", "look here next"), "black", ImageFont.load_default(13))
     return page
 
 

@@ -15,6 +15,7 @@ from .tables import tables
 
 FORMAT_VERSION = 1
 NUCLEI, HEATMAP, GEOJSON = "nuclei.parquet", "heatmap.png", "nuclei.geojson"
+SUGGESTIONS = "look-here-next.geojson"
 _RESULT, _FAILURE = "result.json", "failure.json"
 _LONGEST_NAME_BYTES = 200
 
@@ -55,7 +56,7 @@ class OutputFolder:
         stored = {"format_version": FORMAT_VERSION, "source": source} | result.to_json()
         record = draft / (_RESULT if result.scores else _FAILURE)
         record.write_text(json.dumps(stored, indent=1), encoding="utf-8")
-        for name in (NUCLEI, HEATMAP, GEOJSON, _FAILURE) if result.scores else ():
+        for name in (NUCLEI, HEATMAP, GEOJSON, SUGGESTIONS, _FAILURE) if result.scores else ():
             if (draft / name).exists():
                 (draft / name).replace(target / name)
             else:
@@ -64,12 +65,16 @@ class OutputFolder:
 
     def close(self) -> None:
         """Write the tables."""
-        if not self._path:
-            return
-        with self.draft() as draft:
+        if self._path:
             for name, content in tables([Result.from_json(stored) for stored in _stored(self._path)]).items():
-                (draft / name).write_bytes(content)
-                (draft / name).replace(self._path / name)
+                write_whole(self._path / name, content)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace a file at once, so that a crash or a full disk leaves the old one."""
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=path.parent) as draft:
+        Path(draft, "file").write_bytes(content)
+        Path(draft, "file").replace(path)
 
 
 def _stored(path: Path) -> Iterator[dict[str, Any]]:

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import shapely
 from numpy.typing import NDArray
 
-from ..nuclei.classes import CLASSES
 from ..vocabulary import CONCEPTS
 
 _STEPS_PER_PX = 16  # outlines are rounded to a binary fraction, which is exact as text and compresses well
@@ -37,12 +36,11 @@ _SCHEMA = pa.schema(
 def nuclei_batch(
     centre: NDArray[np.float64],
     outline: NDArray[np.float64],
-    classes: NDArray[np.intp],
+    labels: NDArray[np.object_],
     p_malignant: NDArray[np.float32],
     area_um2: NDArray[np.float64],
 ) -> pa.RecordBatch:
     polygons = shapely.polygons(np.rint(outline * _STEPS_PER_PX) / _STEPS_PER_PX)
-    labels = np.array(CLASSES, object)[classes]
     columns = [centre[:, 0], centre[:, 1], labels, p_malignant, area_um2.astype(np.float32), shapely.to_wkb(polygons)]
     return pa.record_batch(columns, schema=_SCHEMA)
 
@@ -108,3 +106,13 @@ def write_geojson(nuclei: Path, path: Path) -> None:
                 )
                 separator = ",\n"
         file.write("\n]}\n")
+
+
+def write_suggestions(boxes: list[list[float]], path: Path) -> None:
+    """The fields to label next, as QuPath annotations."""
+    concept = CONCEPTS["suggestion"]
+    properties = {"objectType": "annotation", "classification": {"name": concept.name, "color": concept.rgb}}
+    features = [
+        {"type": "Feature", "geometry": shapely.box(*box).__geo_interface__, "properties": properties} for box in boxes
+    ]
+    path.write_text(json.dumps({"type": "FeatureCollection", "features": features}), encoding="utf-8")

@@ -12,9 +12,9 @@ class Scores:
     excluded_mm2: float
     nuclei: int
     malignant: int
-    benign: int
-    lymphocyte: int
-    stromal: int
+    benign: int | None  # a two-class model does not tell these three apart
+    lymphocyte: int | None
+    stromal: int | None
     purity: float | None
     purity_area: float | None
     cellularity: float | None
@@ -45,6 +45,7 @@ class Result:
     model: str
     scores: Scores | None = None
     regions: list[tuple[str, Scores]] = field(default_factory=list)
+    suggestions: list[list[float]] = field(default_factory=list)  # fields to label next: left, top, right, bottom
     failure: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -55,4 +56,12 @@ class Result:
     def from_json(cls, stored: dict[str, Any]) -> "Result":
         scores = Scores(**stored["scores"]) if stored["scores"] else None
         regions = [(name, Scores(**values)) for name, values in stored["regions"]]
-        return cls(stored["image"], stored["model"], scores, regions, stored["failure"], stored["settings"])
+        return cls(
+            stored["image"],
+            stored["model"],
+            scores,
+            regions,
+            stored["suggestions"],
+            stored["failure"],
+            stored["settings"],
+        )

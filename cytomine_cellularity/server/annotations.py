@@ -15,7 +15,7 @@ from .metadata import Domain
 @dataclass(frozen=True)
 class Annotation:
     domain: Domain
-    user: int
+    user: int  # in the review layer, the reviewer
     shape: Geometry  # from the top left, like everything else in this program
     terms: dict[int, set[int]]  # who gave each term
     created_ms: float
@@ -31,6 +31,7 @@ class Annotation:
 class ImageAnnotations:
     def __init__(self, connection: Connection, image: Json) -> None:
         self.connection, self._image, self._height = connection, image["id"], image["height"]
+        self._project = image["project"]
 
     def by_user(self, user: int, near: Geometry | None = None) -> list[Annotation]:
         """One layer. Naming the user is also what makes a legacy server list a job's annotations."""
@@ -38,12 +39,15 @@ class ImageAnnotations:
             return self._read(user=user)
         return self._read(user=user, bbox=",".join(map(str, self._flipped(near).bounds)))
 
-    def with_terms(self, terms: Sequence[int]) -> list[Annotation]:
-        """What people drew under these terms. A reviewed copy stands in for its original, whatever became of it."""
+    def with_terms(self, terms: Sequence[int], originals: bool = False) -> list[Annotation]:
+        """What is in people's layers and the review layer under these terms, oldest first.
+
+        A reviewed copy stands in for its original, whatever became of it, unless `originals` asks for both.
+        """
         if not terms:
             return []
         listed = ",".join(map(str, terms))
-        drawn = [annotation for annotation in self._read(terms=listed) if not annotation.reviewed]
+        drawn = [annotation for annotation in self._read(terms=listed) if originals or not annotation.reviewed]
         return sorted(drawn + self._read(terms=listed, reviewed="true"), key=lambda annotation: annotation.id)
 
     def add(self, shapes: Sequence[tuple[Geometry, int]]) -> list[int]:
@@ -58,6 +62,9 @@ class ImageAnnotations:
             raise PassingError(f"The server did not store all of {len(body)} nuclei, and gave no reason.")
         return ids
 
+    def link(self, annotation: int) -> str:
+        return f"{self.connection.address}/#/project/{self._project}/image/{self._image}/annotation/{annotation}"
+
     def delete(self, annotation: Annotation) -> None:
         self.connection.delete(f"annotation/{annotation.id}.json")
 
@@ -68,7 +75,7 @@ class ImageAnnotations:
         return [
             Annotation(
                 domain=Domain.of(self.connection, item),
-                user=item["user"],
+                user=item.get("reviewUser") or item["user"],
                 shape=shape,
                 terms={term: set() for term in item.get("term", ())}
                 | {link["term"]: set(link["user"]) for link in item.get("userByTerm") or ()},

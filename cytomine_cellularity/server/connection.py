@@ -142,6 +142,11 @@ class Connection:
                     raise ServerError(str(error), error.status) from error
                 time.sleep(pauses_s.pop(0))
 
+    @property
+    def person(self) -> str:
+        """Whose keys these are, or who launched the job."""
+        return str(self.user["humanUsername"] or self.user["username"])
+
     def close(self) -> None:
         self._session.close()
 
@@ -155,7 +160,9 @@ class Connection:
                 if error.status not in (302, 401, 403):
                     raise ServerError(f"No Cytomine answers at {self.address}. {error}") from error
             else:
-                return {key: user.get(key) for key in ("id", "algo", "job")}  # the whole reply holds the keys
+                return {
+                    key: user.get(key) for key in ("id", "algo", "job", "username", "humanUsername")
+                }  # the whole reply holds the keys
         raise ServerError(f"{self.address} does not accept these keys. Copy them from your account page. {refusal}")
 
     def _send(self, method: str, path: str, call: Callable[..., requests.Response], *more: Any) -> requests.Response:

@@ -20,6 +20,10 @@ class Job:
         self._job = connection.get(f"job/{connection.user['job']}.json") if connection.user["algo"] else None
         self._next_update = 0.0
 
+    @property
+    def exists(self) -> bool:
+        return self._job is not None
+
     def report(self, share_done: float, comment: str) -> None:
         if time.monotonic() < self._next_update:
             return

@@ -1,86 +1,66 @@
-"""Brings the nuclei on an image to what a run found, without touching a person's work or doubling anything."""
+"""Brings the annotations on an image to what a run found, without touching a person's work or doubling anything."""
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import shapely
 
 from ..parallel import ordered_map
-from .annotations import Annotation, ImageAnnotations
 from .connection import PassingError, ServerError
-from .record import Prediction, Record, State, shape_key
+from .history import History, is_edited
+from .record import Prediction, State, shape_key
 
 log = logging.getLogger(__name__)
 
 _CHUNK = 100  # the server saves them one by one, and a proxy gives up on a long request
 _DELETING_THREADS = 4
-_SAME_NUCLEUS_UM = 4.0
+_SAME_PLACE_UM = 4.0
+_MOST_ROUNDS = 5  # two do it, unless people or late uploads interfere
 
 
-class NucleiLayer:
+class Layer:
     """Each round looks at the server, writes down what it is about to do, and does it, until nothing is left to do."""
 
-    def __init__(self, annotations: ImageAnnotations, record: Record, checked_terms: Sequence[int]) -> None:
-        self._annotations, self._record, self._checked_terms = annotations, record, checked_terms
-        self._user = annotations.connection.user["id"]
-        self._on_server: dict[int, Annotation] = {}
-        self._in_doubt: list[Prediction] = []  # sent without an answer: a copy may still turn up
+    def __init__(self, history: History) -> None:
+        self._history, self._annotations, self._record = history, history.annotations, history.record
+        self._user = self._annotations.connection.user["id"]
         self._undeletable: set[int | None] = set()
-
-    def reconcile(self) -> None:
-        """Update the record from what is on the server now."""
-        record = self._record
-        users = {self._user, *(one.user for one in record.predictions)}
-        self._on_server = {found.id: found for user in sorted(users) for found in self._annotations.by_user(user)}
-        self._adopt_unconfirmed()
-
-        # A job's layer can only be deleted whole. That clears a run away, and says nothing about its nuclei.
-        present = {found.user for found in self._on_server.values()}
-        cleared = {one for one in record.predictions if one.job_layer and one.user not in present}
-        if record.finished and any(one.run == record.finished["run"] for one in cleared):
-            record.finished = None
-        retired = {one for one in record.predictions if one.state is State.RETIRING and one.id not in self._on_server}
-        record.predictions = [one for one in record.predictions if one not in cleared and one not in retired]
-
-        checked = self._annotations.with_terms(self._checked_terms)
-        for one in record.predictions:
-            found = self._on_server.get(one.id or 0)
-            if found is None:
-                one.state = State.DELETED
-            elif one.state is State.TOUCHED or _is_touched(one, found, checked):
-                one.state = State.TOUCHED
-            else:
-                one.state = State.UNTOUCHED
 
     def publish(self, wanted: Sequence[Prediction], mpp: float) -> None:
         def attempt() -> None:
-            self.reconcile()
-            stale, missing = self._plan(wanted, mpp)
-            while stale or missing:
+            for _ in range(_MOST_ROUNDS):
+                self._history.refresh()
+                self._claim_forgotten(wanted)
+                stale, missing = self._plan(wanted, mpp)
                 if stale:  # first, since it may show that a place is taken by a person's work
                     self._retire(stale)
-                else:
+                elif missing:
                     self._upload(missing)
-                self.reconcile()
-                stale, missing = self._plan(wanted, mpp)
+                else:
+                    return
+            raise ServerError("The server does not end up with the nuclei that it says it added and deleted.")
 
-        self._annotations.connection.retrying(attempt)
+        try:
+            self._annotations.connection.retrying(attempt)
+        except BaseException:
+            with suppress(ServerError):  # without the ids, people's edits from now on could not be told
+                self._record.save()
+            raise
+        self._record.save()
         if self._undeletable:
             log.warning("%d outdated nuclei stay: this account may not delete them.", len(self._undeletable))
 
-    def _adopt_unconfirmed(self) -> None:
-        """Find the uploads whose ids never came back, by their outline, and forget those that did not arrive."""
-        record = self._record
-        unconfirmed = {(one.user, one.key): one for one in self._in_doubt + record.predictions if one.id is None}
-        record.predictions = [one for one in record.predictions if one.id is not None]
-        for found in self._unrecorded() if unconfirmed else ():
-            if sent := unconfirmed.get((found.user, shape_key(found.shape))):
-                record.predictions.append(replace(sent, id=found.id))
-
-    def _unrecorded(self) -> list[Annotation]:
-        recorded = {one.id for one in self._record.predictions}
-        return [found for found in self._on_server.values() if found.id not in recorded]
+    def _claim_forgotten(self, wanted: Sequence[Prediction]) -> None:
+        """Our outlines whose record was deleted. Their past is unknown, so they are kept, and are no labels."""
+        by_key = {one.key: one for one in wanted}
+        for found in self._history.unrecorded():
+            if twin := by_key.get(shape_key(found.shape)):
+                term = next(iter(found.terms)) if len(found.terms) == 1 else twin.term
+                self._record.predictions.append(
+                    replace(twin, id=found.id, user=found.user, term=term, state=State.TOUCHED)
+                )
 
     def _plan(self, wanted: Sequence[Prediction], mpp: float) -> tuple[list[Prediction], list[Prediction]]:
         """The untouched predictions to delete, and the wanted ones to upload."""
@@ -96,12 +76,13 @@ class NucleiLayer:
             elif not frozen and one.id not in self._undeletable:
                 stale.append(one)
 
-        taken = {shape_key(found.shape) for found in self._unrecorded()}
-        theirs = [one.shape for one in self._record.predictions if one.state in (State.TOUCHED, State.DELETED)]
-        if theirs and wanted:
-            centres = shapely.STRtree(shapely.centroid([one.shape for one in wanted]))
-            _, nearest = centres.query_nearest(shapely.centroid(theirs), max_distance=_SAME_NUCLEUS_UM / mpp)
-            taken |= {wanted[index].key for index in nearest}
+        taken, theirs = set(), [one for one in self._record.predictions if one.state in (State.TOUCHED, State.DELETED)]
+        for is_nucleus in (True, False):
+            ours, kept = ([one for one in group if one.is_nucleus == is_nucleus] for group in (wanted, theirs))
+            if ours and kept:
+                centres, places = (shapely.centroid([one.shape for one in group]) for group in (ours, kept))
+                _, nearest = shapely.STRtree(centres).query_nearest(places, max_distance=_SAME_PLACE_UM / mpp)
+                taken |= {ours[index].key for index in nearest}
         return stale, [one for one in lacking.values() if one.key not in taken]
 
     def _retire(self, stale: list[Prediction]) -> None:
@@ -113,7 +94,7 @@ class NucleiLayer:
             # Looked at again at the last moment, since someone may be working on the image.
             nearby = self._annotations.by_user(one.user, near=one.shape)
             found = next((found for found in nearby if found.id == one.id), None)
-            if found is None or _is_touched(one, found, ()) or found.domain.has_notes():
+            if found is None or is_edited(one, found) or found.domain.has_notes():
                 one.state = State.TOUCHED
                 return
             try:
@@ -136,7 +117,6 @@ class NucleiLayer:
             try:
                 ids = self._annotations.add([(one.shape, one.term) for one in chunk])
             except PassingError as error:
-                self._in_doubt += chunk
                 if failure:  # twice running: the server needs a pause
                     raise
                 failure = error
@@ -146,15 +126,3 @@ class NucleiLayer:
                 one.id, one.state = stored_id, State.UNTOUCHED
         if any(one.id is None for one in fresh):
             raise failure or PassingError("The server keeps failing to store some of the nuclei.")
-
-
-def _is_touched(sent: Prediction, found: Annotation, checked: Sequence[Annotation]) -> bool:
-    """By what a listing shows. Properties and other notes take a request each, and are looked up before deleting."""
-    return (
-        found.reviewed
-        or found.commented
-        or found.terms.keys() != {sent.term}
-        or not found.terms[sent.term] <= {sent.user}
-        or shape_key(found.shape) != sent.key
-        or any(area.created_ms >= found.created_ms and area.shape.intersects(found.shape.centroid) for area in checked)
-    )

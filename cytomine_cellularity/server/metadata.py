@@ -28,11 +28,18 @@ class Domain:
     def _identity(self) -> Json:
         return {"domainClassName": self.class_name, "domainIdent": self.id}
 
+    def properties(self) -> list[Json]:
+        return self.connection.listing(f"{self._path}/property.json")
+
+    def attachments(self) -> list[Json]:
+        """Oldest first."""
+        return sorted(self.connection.listing(f"{self._path}/attachedfile.json"), key=lambda file: file["id"])
+
     def set_properties(self, values: Mapping[str, str | None]) -> None:
         """Leave exactly one property for each key, or none where the value is None. Other keys are left alone."""
 
         def attempt() -> None:
-            stored = self.connection.listing(f"{self._path}/property.json")
+            stored = self.properties()
             for key, value in values.items():
                 present = [item for item in stored if item["key"] == key]
                 kept = present[:1] if value is not None else []
@@ -61,10 +68,7 @@ class Domain:
     def files(self, name: str) -> list[Json]:
         """The stored versions of one of our files, oldest first."""
         pattern = _stored_name(name, "[0-9a-f]{12}").replace(".", r"\.")
-        attached = self.connection.listing(f"{self._path}/attachedfile.json")
-        return sorted(
-            (file for file in attached if re.fullmatch(pattern, file["filename"])), key=lambda file: file["id"]
-        )
+        return [file for file in self.attachments() if re.fullmatch(pattern, file["filename"])]
 
     def attach(self, name: str, content: bytes, replacing: Collection[int] | None = None) -> int:
         """Store a file, then delete its other versions (or only those in `replacing`). Returns its id.

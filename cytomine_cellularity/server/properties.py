@@ -2,14 +2,25 @@
 
 from ..nuclei.classes import CLASSES
 from ..scores.result import Scores
+from .metadata import Domain
 
-STATUS = "cellularity_status"
+STATUS, MODEL = "cellularity_status", "cellularity_model"
 _PERCENTAGES = ("purity", "purity_area", "cellularity")
 _COUNTS = ("nuclei", *CLASSES)
 _AREAS = ("analysed_mm2", "excluded_mm2")
 
 
-def score_properties(scores: Scores | None, model: str) -> dict[str, str | None]:
+def show_scores(domain: Domain, scores: Scores | None, model: str) -> None:
+    """With no scores, ours are removed. The model's name marks the rest as ours, so it comes first and goes last."""
+    stored, values = {one["key"]: one["value"] for one in domain.properties()}, _score_properties(scores)
+    if scores is None:
+        domain.set_properties(values | {MODEL: None} if MODEL in stored else {})
+        return
+    theirs = {} if MODEL in stored else {f"{key}.by_hand": stored[key] for key in values.keys() & stored.keys()}
+    domain.set_properties(theirs | {MODEL: model} | values)
+
+
+def _score_properties(scores: Scores | None) -> dict[str, str | None]:
     """None removes a property: an undefined score must not leave an older one standing."""
 
     def text(name: str, factor: int, style: str) -> str | None:
@@ -20,5 +31,4 @@ def score_properties(scores: Scores | None, model: str) -> dict[str, str | None]
         {f"{name}_percent": text(name, 100, ".1f") for name in _PERCENTAGES}
         | {f"{name}_count": text(name, 1, "d") for name in _COUNTS}
         | {name: text(name, 1, ".4f") for name in _AREAS}
-        | {"cellularity_model": model if scores else None}
     )

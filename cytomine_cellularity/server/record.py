@@ -16,6 +16,7 @@ from .connection import Json
 from .metadata import Domain, read_file
 
 FORMAT_VERSION = 1
+SUGGESTION = "suggestion"  # the label of a field to look at next
 _GRID_PX = 0.25  # outlines are sent on this grid, which survives a server that keeps two decimals
 _FILE = "record.json.gz"
 
@@ -51,6 +52,10 @@ class Prediction:
     state: State = State.PENDING
     id: int | None = None
 
+    @property
+    def is_nucleus(self) -> bool:
+        return self.label != SUGGESTION
+
     @cached_property
     def key(self) -> bytes:
         return shape_key(self.shape)
@@ -62,6 +67,7 @@ class Record:
     predictions: list[Prediction] = field(default_factory=list)
     finished: Json | None = None  # the fingerprint and result of the last run, once all of it is on the server
     scored_regions: list[int] = field(default_factory=list)  # annotations that may carry our properties
+    checked_ms: dict[str, float] = field(default_factory=dict)  # when our suggestions, by id, became checked regions
     _file_ids: list[int] = field(default_factory=list)
 
     @classmethod
@@ -77,9 +83,14 @@ class Record:
                 merged[prediction.id or (prediction.user, prediction.key)] = prediction
             record.finished = stored["finished"]
             record.scored_regions = sorted({*record.scored_regions, *stored["scored_regions"]})
+            record.checked_ms |= stored["checked_ms"]
             record._file_ids.append(file["id"])
         record.predictions = list(merged.values())
         return record
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._file_ids)
 
     def save(self) -> None:
         """Replaces only the versions that were read, so what another job wrote meanwhile is not lost."""
@@ -90,6 +101,7 @@ class Record:
             "predictions": predictions,
             "finished": self.finished,
             "scored_regions": self.scored_regions,
+            "checked_ms": self.checked_ms,
         }
         content = gzip.compress(json.dumps(stored).encode(), compresslevel=3, mtime=0)
         self._file_ids = [self.image.attach(_FILE, content, replacing=self._file_ids)]

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from ..errors import CellularityError
-from ..nuclei.classes import CLASSES, LABEL_CLASSES
+from ..nuclei.classes import LABEL_CLASSES
 from ..vocabulary import CONCEPTS, meaning_of
 from .connection import Connection, Json, ServerError
 
 log = logging.getLogger(__name__)
 
 # What a term can be used for, and the concepts whose usual names find it.
-_ROLES = {name: (name,) for name in (*CLASSES, "non-cancer", "exclude", "checked")} | {"roi": ("tumour bed", "roi")}
+_ROLES = {name: (name,) for name in (*LABEL_CLASSES, "exclude", "checked", "suggestion")} | {
+    "roi": ("tumour bed", "roi")
+}
 
 
 class Terms:
@@ -27,11 +29,25 @@ class Terms:
             raise CellularityError(f"The project's ontology has no term with the id {min(unknown)}.")
         self.ids = {role: list(chosen.get(role, ())) for role in _ROLES}
         for role, concepts in _ROLES.items():
-            needed = role != "non-cancer" or not all(self.ids[name] for name in LABEL_CLASSES[role])
-            if needed and not self.ids[role]:
+            if not self.ids[role]:
                 self.ids[role] = [term for concept in concepts for term in _named(terms, concept)]
+        self._names = {term["id"]: term["name"] for term in terms}
         if shared := set(self.ids["roi"]) & set(self.ids["exclude"]):
             raise CellularityError(f"Term {min(shared)} cannot mark both regions to analyse and areas to exclude.")
+
+    def classes_by_term(self, labels: Mapping[str, str]) -> dict[int, frozenset[str]]:
+        """What each term says of a nucleus. `labels` gives further terms a meaning, by their name in lower case."""
+        meanings: dict[int, frozenset[str]] = {}
+        for label, classes in LABEL_CLASSES.items():
+            meanings |= {term: meanings.get(term, frozenset()) | set(classes) for term in self.ids[label]}
+        for name, label in labels.items():
+            named = [term for term, title in self._names.items() if title.strip().casefold() == name]
+            if not named or label not in (*LABEL_CLASSES, "skip"):
+                raise CellularityError(
+                    f'--label "{name}={label}" must name a term of the project, and a class or skip.'
+                )
+            meanings |= dict.fromkeys(named, frozenset(LABEL_CLASSES.get(label, ())))
+        return {term: classes for term, classes in meanings.items() if classes}
 
     def existing_for(self, label: str) -> int | None:
         """The class's own term or, in a project that only tells cancer from the rest, the non-cancer one."""
@@ -55,7 +71,7 @@ class Terms:
         except ServerError as error:
             raise CellularityError(
                 f'The term "{concept.name}" is needed and could not be created. Ask the owner of the ontology to add '
-                f"it, or choose another term for {label} nuclei. {error}"
+                f"it, or choose another. {error}"
             ) from error
         # Read back, since each generation wraps the new term differently.
         self.ids[label] = _named(self._read(), label)

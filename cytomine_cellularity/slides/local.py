@@ -24,18 +24,23 @@ class ArraySlide(Slide):
 
 
 class VendorSlide(Slide):
-    """A scanner's own format, through OpenSlide."""
+    """A scanner's own format, through OpenSlide. As in QuPath, the origin is the corner of the scanned area."""
 
     def __init__(self, path: Path) -> None:
         self._slide = openslide.OpenSlide(path)
-        sizes = zip(self._slide.level_dimensions, self._slide.level_downsamples, strict=True)
-        self.levels = [Level(Box(0, 0, *size), downsample) for size, downsample in sizes]
+        bounds = (self._slide.properties.get(f"openslide.bounds-{name}") for name in ("x", "y", "width", "height"))
+        whole = 0, 0, *self._slide.dimensions
+        self._left, self._top, width, height = (int(given or full) for given, full in zip(bounds, whole, strict=True))
+        self.levels = [
+            Level(Box(0, 0, max(1, round(width / downsample)), max(1, round(height / downsample))), downsample)
+            for downsample in self._slide.level_downsamples
+        ]
         across, down = (self._slide.properties.get(f"openslide.mpp-{axis}") for axis in "xy")
         self.mpp = (float(across), float(down)) if across and down else None
 
     def read(self, level: int, box: Box) -> Rgb:
         downsample = self.levels[level].downsample
-        corner = round(box.left * downsample), round(box.top * downsample)
+        corner = self._left + round(box.left * downsample), self._top + round(box.top * downsample)
         return picture_rgb(self._slide.read_region(corner, level, (box.width, box.height)))
 
     def close(self) -> None:
@@ -59,6 +64,9 @@ def open_slide(path: Path) -> Slide:
 def _open_tiff(path: Path) -> Slide:
     file = tifffile.TiffFile(path)
     try:
+        if file.pages.first.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC:  # tifffile leaves it unconverted
+            file.close()
+            return VendorSlide(path)
         return TiffSlide(file)
     except BaseException:
         file.close()

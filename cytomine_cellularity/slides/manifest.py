@@ -1,41 +1,31 @@
 """Reads the table of per-image values."""
 
-import csv
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import CellularityError
+from .tables import Row, number_in, read_table, rows_by_image
 
 
-def read_pixel_sizes(manifest: Path, images: list[Path]) -> dict[Path, float]:
-    """The `mpp` of each image that has one. A row names its image by path, file name or stem."""
-    import pandas as pd  # slow to import, and only needed with a manifest
+@dataclass(frozen=True)
+class Entry:
+    mpp: float | None = None
+    values: Row = field(default_factory=dict)  # every cell that is filled in: patient, case, scores
 
-    try:
-        table = pd.read_csv(manifest, sep=None, engine="python", encoding="utf-8-sig", dtype=str, na_filter=False)
-    except (OSError, ValueError, csv.Error) as error:
-        raise CellularityError(f"{manifest} cannot be read as a UTF-8 CSV table: {error}") from error
-    headings = [str(heading).strip().casefold() for heading in table.columns]
-    if headings.count("image") != 1 or headings.count("mpp") != 1 or "mpp.1" in headings:
-        raise CellularityError(f"{manifest} needs one column image and one column mpp. Its first row has: {headings}")
 
-    stated: dict[str, set[float]] = {}
-    for name, text in table.iloc[:, [headings.index("image"), headings.index("mpp")]].fillna("").to_numpy():
-        values = stated.setdefault(name.strip(), set())
-        try:
-            # A pixel size is never in the thousands, so a comma can only be the decimal sign.
-            values.update([float(text.replace(",", "."))] if text.strip() else [])
-        except ValueError:
-            raise CellularityError(f'{manifest}: the mpp of {name} is "{text}". Write a number, like 0.25.') from None
-
-    by_path = {(manifest.parent / name).resolve(): values for name, values in stated.items()}
-    sizes = {}
-    for image in images:
-        rows = [by_path.get(image.resolve()), *(stated.get(name) for name in (str(image), image.name, image.stem))]
-        found = next((row for row in rows if row is not None), None)
-        if found is None:
-            raise CellularityError(f"{manifest} has no row for {image.name}. Add one; its mpp may be empty.")
-        if len(found) > 1:
-            raise CellularityError(f"{manifest} gives {image.name} several pixel sizes: {sorted(found)}")
-        if found:
-            sizes[image] = min(found)
-    return sizes
+def read_manifest(path: Path | None, images: Sequence[Path]) -> dict[Path, Entry]:
+    if path is None:
+        return dict.fromkeys(images, Entry())
+    table = read_table(path, ["image"])
+    if table and not any(column in ("mpp", "patient", "case") or column.startswith("score.") for column in table[0]):
+        raise CellularityError(f"{path} has none of the columns mpp, patient and case. It has: {list(table[0])}")
+    entries = {}
+    for image, rows in rows_by_image(table, path, images).items():
+        if not rows:
+            raise CellularityError(f"{path} has no row for {image.name}. Add one; its other cells may be empty.")
+        if any(row != rows[0] for row in rows):
+            raise CellularityError(f"{path} has rows for {image.name} that differ.")
+        values = {column: text for column, text in rows[0].items() if text}
+        entries[image] = Entry(number_in(values, "mpp", path) if "mpp" in values else None, values)
+    return entries

@@ -13,7 +13,7 @@ from .slide import Box
 @dataclass(frozen=True)
 class Region:
     name: str
-    kind: str  # "roi" or "exclude"
+    kind: str  # "roi", "exclude" or "checked"
     shape: Geometry
 
 

@@ -12,7 +12,16 @@ from ..errors import CellularityError
 from .slide import Box, Level, PixelSize, Rgb, Slide, on_white
 
 _CACHE_BYTES = 48 * 2**20  # neighbouring analysis tiles share the file's tiles under their halos
-_UM_PER_UNIT = {"nm": 1e-3, "µm": 1.0, "um": 1.0, "micron": 1.0, "mm": 1e3, "centimeter": 1e4, "inch": 25400.0}
+_UM_PER_UNIT = {
+    "nm": 1e-3,
+    "µm": 1.0,
+    "\\u00B5m": 1.0,
+    "um": 1.0,
+    "micron": 1.0,
+    "mm": 1e3,
+    "centimeter": 1e4,
+    "inch": 25400.0,
+}
 _COLOUR = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
 
 

@@ -31,6 +31,8 @@ def annotations(request: Request) -> Reply:
     images, users, terms = (_ids(request, name) for name in ("image", "user", "term"))
     if not images and "project" not in query:
         raise RefusalError(400, "There is no project or image filter.")
+    for user in users:
+        world.get(user, "User", "UserJob")
     kinds = ["ReviewedAnnotation" if query.get("reviewed") == "true" else "UserAnnotation"]
     jobs_asked = query.get("includeAlgo") == "true" or users & {user["id"] for user in world.all("UserJob")}
     if jobs_asked and kinds == ["UserAnnotation"]:

@@ -41,7 +41,7 @@ def add_property(request: Request, class_name: str, domain_id: int) -> Reply:
 @route("PUT", "domain/*/#/property/#.json")
 def update_property(request: Request, class_name: str, domain_id: int, property_id: int) -> Reply:
     stored = request.world.get(property_id, "Property")
-    stored |= _owner(request, stored) | _key_and_value(request.json)
+    stored |= _owner(request, stored) | _key_and_value(request.json) | {"updated": request.world.now_ms()}
     return {"property": stored}
 
 

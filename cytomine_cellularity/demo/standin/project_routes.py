@@ -22,6 +22,11 @@ def project(request: Request, project_id: int) -> Reply:
     return served(request.world.get(project_id, "Project"))
 
 
+@route("GET", "project/#/user.json")
+def members(request: Request, project_id: int) -> Reply:
+    return collection(request, [{key: user[key] for key in ("id", "username")} for user in request.world.all("User")])
+
+
 @route("GET", "project/#/term.json")
 def terms(request: Request, project_id: int) -> Reply:
     request.world.get(project_id, "Project")

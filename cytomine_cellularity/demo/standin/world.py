@@ -43,13 +43,17 @@ class World:
         )
         self.manager = self.add_user("manager", manager=True)
 
+    def now_ms(self) -> int:
+        """Never the same twice."""
+        self._clock_ms = max(self._clock_ms + 1, time.time_ns() // 10**6)
+        return self._clock_ms
+
     def add(self, kind: str, /, **values: Any) -> Item:
         prefix = "be.cytomine" if self.legacy else "be.cytomine.domain"
-        self._clock_ms = max(self._clock_ms + 1, time.time_ns() // 10**6)
         item: Item = values | {
             "id": next(self._ids),
             "class": f"{prefix}.{_PACKAGES[kind]}.{kind}",
-            "created": self._clock_ms,
+            "created": self.now_ms(),
         }
         self._tables[kind][item["id"]] = item
         return item
@@ -105,6 +109,7 @@ class World:
             "UserJob",
             username=f"JOB[{job['id']}]",
             algo=True,
+            humanUsername=launcher["username"],
             job=job["id"],
             _manager=launcher["_manager"],
             **_new_keys(),

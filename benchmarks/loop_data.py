@@ -1,0 +1,92 @@
+"""Labelled fields from hospitals that the network has not seen, for the loop benchmark."""
+
+import itertools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from scipy.cluster.hierarchy import DisjointSet
+
+from cytomine_cellularity.learning.examples import Examples
+from cytomine_cellularity.learning.matching import match
+from cytomine_cellularity.learning.model import Model
+from cytomine_cellularity.learning.suggestions import FIELD_UM
+from cytomine_cellularity.nuclei.network import MPP
+from cytomine_cellularity.pretraining.assemble import nuclei_of
+from cytomine_cellularity.pretraining.datasets import Field, read_fields
+
+CLASSED_SETS = ("nucls", "brca_m2c")
+PROBE_PX = 24
+SAME_PIXELS = 0.9  # correlation
+
+
+@dataclass(frozen=True)
+class SmallField:
+    hospital: str
+    patient: str
+    place: tuple[int, ...]  # shared by fields that overlap
+    features: NDArray[np.float32]  # of every nucleus found
+    examples: Examples  # of those with a true label
+
+
+def unseen_fields(data: Path, model: Model, split: str) -> list[SmallField]:
+    """`split` is "train", for the hospitals set aside from it, or "test"."""
+    training = read_fields(data)
+    seen = {field.hospital for field in training if not field.set_aside}
+    fields = training if split == "train" else read_fields(data, split)
+    fields = [field for field in fields if field.dataset in CLASSED_SETS and field.hospital not in seen]
+    overlapping = DisjointSet(range(len(fields)))
+    for (i, first), (j, second) in itertools.permutations(enumerate(fields), 2):
+        if first.patient == second.patient and _overlap(first, second):
+            overlapping.merge(i, j)
+    return [
+        replace(small, place=(overlapping[index], part if overlapping.subset_size(index) == 1 else 0))
+        for index, field in enumerate(fields)
+        for part, small in enumerate(_cut(field, model))
+    ]
+
+
+def _overlap(first: Field, second: Field) -> bool:
+    """The sets give no positions, so probes from the labelled part of one field are looked for in the other."""
+    source, target = (cv2.cvtColor(field.rgb, cv2.COLOR_RGB2GRAY) for field in (first, second))
+    left, top, right, bottom = first.labelled_box.astype(int)
+    corners = itertools.product(np.linspace(top, bottom - PROBE_PX, 3), np.linspace(left, right - PROBE_PX, 3))
+    probes = (source[int(y) : int(y) + PROBE_PX, int(x) : int(x) + PROBE_PX] for y, x in corners)
+    return any(
+        cv2.matchTemplate(target, probe, cv2.TM_CCOEFF_NORMED).max() > SAME_PIXELS
+        for probe in probes
+        if probe.shape == (PROBE_PX, PROBE_PX) and probe.std() > 10
+    )
+
+
+def _cut(field: Field, model: Model) -> list[SmallField]:
+    """Into squares of about the size that predict suggests."""
+    start, size = field.labelled_box[:2], field.labelled_box[2:] - field.labelled_box[:2]
+    nuclei = nuclei_of(model.network, field)
+    nuclei = nuclei[((nuclei.centre >= start) & (nuclei.centre < start + size)).all(axis=1)]
+    allowed = np.ones((len(nuclei), field.allowed.shape[1]), bool)
+    found, labelled = match(nuclei.centre * MPP, field.xy * MPP)
+    allowed[found] = field.allowed[labelled]
+    yes = np.ones(len(nuclei), bool)
+    examples = Examples(
+        nuclei.features.astype(np.float16),
+        np.pad(allowed, ((0, 0), (0, 1))),
+        yes,
+        ~yes,
+        np.full(len(nuclei), field.patient),
+        (nuclei.centre * MPP).astype(np.float32),
+    )
+    squares = np.maximum(1, (size * MPP / FIELD_UM).round())
+    square = ((nuclei.centre - start) / size * squares).astype(int) @ [1, 1000]
+    return [
+        SmallField(
+            field.hospital,
+            field.patient,
+            (),
+            nuclei.features[square == one],
+            examples[(square == one) & ~allowed.all(axis=1)],
+        )
+        for one in np.unique(square)
+    ]

@@ -1,0 +1,66 @@
+"""Times `train` on 20,000 labels over 20 images, against the stand-in.
+
+usage: python benchmarks/train_speed.py SLIDE
+The images are 1 mm² crops of an all-tissue slide, and the labels are scattered over them, so every tile is read.
+They are the model's own calls, with small malignant nuclei called lymphocytes so that there is something to learn.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import click
+import pandas as pd
+import shapely
+
+from cytomine_cellularity.demo.standin import StandIn
+from cytomine_cellularity.learning.model import load_model
+from cytomine_cellularity.nuclei.classes import CLASSES
+from cytomine_cellularity.reports.folder import NUCLEI
+from cytomine_cellularity.server.annotations import ImageAnnotations
+from cytomine_cellularity.server.connection import Connection, Credentials
+from cytomine_cellularity.slides.local import ArraySlide, open_slide
+from cytomine_cellularity.workflows.analyse import analyse
+from cytomine_cellularity.workflows.scan import Effort
+
+IMAGES, LABELS_AN_IMAGE, SIDE_PX, MPP = 20, 1000, 2048, (0.5, 0.5)
+
+
+def labels_for(crop: ArraySlide) -> pd.DataFrame:
+    with tempfile.TemporaryDirectory() as scratch:
+        analyse("", crop, MPP, [], load_model(), Effort(2, 1024), Path(scratch), lambda _: None)
+        table = pd.read_parquet(Path(scratch, NUCLEI)).sample(LABELS_AN_IMAGE, random_state=0)
+    return table.assign(label=table.label.mask((table.label == "malignant") & (table.area_um2 < 35), "lymphocyte"))
+
+
+@click.command()
+@click.argument("slide", type=click.Path(exists=True, path_type=Path))
+def main(slide: Path) -> None:
+    with StandIn("current") as server, closing(open_slide(slide)) as source:
+        world, user = server.world, server.world.manager
+        connection = Connection(Credentials(server.host, user["publicKey"], user["privateKey"]))
+        terms = {name: world.add_term(name)["id"] for name in CLASSES}
+        for number, box in enumerate(source.levels[0].box.split(SIDE_PX)[:IMAGES]):
+            crop = ArraySlide(source.read(0, box), MPP)
+            table, image = labels_for(crop), world.add_image(f"{number}.tif", crop)
+            points = zip(shapely.points(table.x, table.y), table.label.map(terms), strict=True)
+            ImageAnnotations(connection, image).add(list(points))
+
+        keys = "--public-key", user["publicKey"], "--private-key", user["privateKey"]
+        command = [sys.executable, "-m", "cytomine_cellularity", "train", "--host", server.host, *keys]
+        command += ["--project", str(world.project["id"])]
+        for title in ("First round", "Second round, which also refits the first model"):
+            start = time.perf_counter()
+            subprocess.run(command, check=True)
+            click.echo(f"{title}: {len(world.all('UserAnnotation')):,} labels in {time.perf_counter() - start:.1f} s")
+            if title == "First round":
+                subprocess.run([*command[:3], "models", *command[4:], "--default", "1"], check=True)
+                for annotation in world.all("UserAnnotation")[::2000]:
+                    annotation["_terms"] = {terms["benign"]: [user["id"]]}
+
+
+if __name__ == "__main__":
+    main()

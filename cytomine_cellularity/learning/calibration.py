@@ -1,0 +1,108 @@
+"""Fits a straight line from counted scores to pathologists' scores (Peikari et al., Cytometry A 2017)."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import CellularityError
+from .folds import make_folds
+from .model import calibrated
+
+Key = TypeVar("Key")
+KINDS = ("cellularity", "purity")
+FEWEST_SCORED = 6
+_LEAST_SPREAD = 0.1  # of the counted scores: a line through a narrower cloud says nothing about the rest
+
+
+@dataclass(frozen=True)
+class ScoredArea:
+    image: str
+    xy_um: tuple[float, float]
+    score: float  # the raters' mean
+    old_raw: float
+    new_raw: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    areas: int
+    line: list[float] | None = None  # slope and intercept, if it helps on held-out areas
+    held_out_by: str = ""  # "" if there were too few areas to try
+    # Mean absolute errors on held-out areas.
+    old_error: float | None = None
+    raw_error: float | None = None
+    new_error: float | None = None
+
+
+def read_scores(values: Mapping[Key, Mapping[str, Any]]) -> dict[Key, dict[str, float]]:
+    """The raters' mean of each kind, as a fraction, from properties called `score.<kind>.<rater>`."""
+    by_rater: defaultdict[tuple[str, ...], dict[Key, str]] = defaultdict(dict)
+    for area, properties in values.items():
+        for name, text in properties.items():
+            prefix, *rest = name.strip().casefold().split(".", 2)
+            if prefix == "score" and rest and text is not None and str(text).strip():
+                if rest[0] not in KINDS:
+                    raise CellularityError(f"{name} is neither score.cellularity.<rater> nor score.purity.<rater>.")
+                by_rater[tuple(rest)][area] = str(text).strip()
+    given: defaultdict[Key, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for rater, texts in by_rater.items():
+        for area, score in zip(texts, _fractions(".".join(("score", *rater)), list(texts.values())), strict=True):
+            given[area][rater[0]].append(score)
+    return {area: {kind: float(np.mean(scores)) for kind, scores in kinds.items()} for area, kinds in given.items()}
+
+
+def _fractions(name: str, texts: Sequence[str]) -> list[float]:
+    """One rater uses one scale, 0.4 or 40. Where their values fit both, or neither, they are asked for a % sign."""
+    numbers = []
+    for text in texts:
+        try:
+            numbers.append(float(text.removesuffix("%").replace(",", ".")))
+        except ValueError:
+            numbers.append(math.nan)
+        if not 0 <= numbers[-1] <= 100:
+            raise CellularityError(f'A value of {name} is "{text}". Write a percentage, like 40%.')
+    bare = [number for number, text in zip(numbers, texts, strict=True) if not text.endswith("%")]
+    percentages, fractions = any(number > 1 for number in bare), any(0 < number < 1 for number in bare)
+    if percentages == fractions and any(bare):
+        doubtful = min(number for number in bare if number)
+        raise CellularityError(
+            f"A value of {name} is {doubtful:g}, which could be a fraction or a percentage. Add a % sign."
+        )
+    return [
+        number / 100 if percentages or text.endswith("%") else number
+        for number, text in zip(numbers, texts, strict=True)
+    ]
+
+
+def calibrate(areas: Sequence[ScoredArea], old_had_line: bool, patients: Mapping[str, str]) -> Calibration:
+    """The old model's line may come from these very scores, so it too is refitted without each fold."""
+    image, xy_um = np.array([area.image for area in areas]), np.array([area.xy_um for area in areas])
+    folds = make_folds(image, xy_um, patients)
+    if len(areas) < FEWEST_SCORED or folds.count < 2:
+        return Calibration(len(areas))
+    fold = folds.of(image, xy_um)
+    score, old_raw, new_raw = np.array([(area.score, area.old_raw, area.new_raw) for area in areas]).T
+
+    def error(raw: NDArray[np.float64], with_line: bool) -> float:
+        lines = [_line(raw[fold != one], score[fold != one]) if with_line else None for one in range(folds.count)]
+        return float(
+            np.abs([calibrated(value, lines[one]) for value, one in zip(raw, fold, strict=True)] - score).mean()
+        )
+
+    raw_error, fitted_error = error(new_raw, False), error(new_raw, True)
+    line = _line(new_raw, score) if fitted_error < raw_error else None
+    return Calibration(
+        len(areas), line, folds.by, error(old_raw, old_had_line), raw_error, fitted_error if line else raw_error
+    )
+
+
+def _line(raw: NDArray[np.float64], score: NDArray[np.float64]) -> list[float] | None:
+    if np.ptp(raw) < _LEAST_SPREAD:
+        return None
+    slope, intercept = np.polyfit(raw, score, 1)
+    return [round(float(slope), 4), round(float(intercept), 4)] if slope > 0 else None

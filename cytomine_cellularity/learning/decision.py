@@ -1,0 +1,61 @@
+"""Whether a new model should replace the old one, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .calibration import Calibration
+from .validation import ALL, COMPLETE, REFERENCE, Validation
+
+_FEWEST_COMPLETE = 30
+# Shares of the reference sample, and of any one label in it, that may be lost before it counts as a collapse.
+_LARGEST_LOSS, _LARGEST_LOSS_OF_A_LABEL = 0.05, 0.2
+_FEWEST_OF_A_LABEL = 50
+_SCORE_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    text: str
+
+
+NOTHING_NEW = Check(False, "The labels and scores teach nothing that the old model has not learned.")
+
+
+def checks(validation: Validation | None, calibrations: Mapping[str, Calibration]) -> list[Check]:
+    """All must pass. `validation` is None if the classifier is the old one, and only its calibration differs."""
+    found = [*_label_checks(validation), _reference_check(validation)] if validation else []
+    for kind, one in calibrations.items():
+        if one.old_error is not None and one.new_error is not None:
+            passed = one.new_error <= one.old_error + (_SCORE_TOLERANCE if validation else 0)
+            text = f"is off pathologists' {kind} by {100 * one.new_error:.1f} points against {100 * one.old_error:.1f}"
+            found.append(Check(passed, f"It {text}, on {one.areas} held-out areas."))
+    return found or [Check(False, "There are too few labels and scores to test it on.")]
+
+
+def _label_checks(validation: Validation) -> list[Check]:
+    if not validation.held_out_by:
+        return [Check(False, "The labels lie in one spot, so none could be held out. Label other places too.")]
+    everywhere, complete = validation.errors[ALL], validation.errors[COMPLETE]
+    better = everywhere.new < everywhere.old
+    overall = Check(better, f"It is {'better' if better else 'no better'} on held-out labels: {everywhere}.")
+    if complete.nuclei < _FEWEST_COMPLETE:
+        text = (
+            f"Only {complete.nuclei} nuclei lie in fully labelled fields, and {_FEWEST_COMPLETE} are needed: "
+            "corrections alone favour any new model. Correct a few fields completely, and mark them as checked."
+        )
+        return [overall, Check(False, text)]
+    no_worse = complete.new <= complete.old
+    return [
+        overall,
+        Check(no_worse, f"It is {'no worse' if no_worse else 'worse'} on fully labelled fields: {complete}."),
+    ]
+
+
+def _reference_check(validation: Validation) -> Check:
+    for name, errors in validation.reference.items():
+        limit = _LARGEST_LOSS if name == REFERENCE else _LARGEST_LOSS_OF_A_LABEL
+        if errors.nuclei >= _FEWEST_OF_A_LABEL and errors.new - errors.old > limit * errors.nuclei:
+            part = "" if name == REFERENCE else f"{name} nuclei of the "
+            return Check(False, f"It has collapsed on the {part}shipped reference sample: {errors}.")
+    return Check(True, f"It holds up on the shipped reference sample: {validation.reference[REFERENCE]}.")

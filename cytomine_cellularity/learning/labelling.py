@@ -1,0 +1,154 @@
+"""From people's marks to one label for each nucleus that the network found. Shapes here are in µm."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+from shapely import Geometry
+
+from ..nuclei.classes import CALLS, CLASSES, LYMPHOCYTE, STROMAL
+from ..slides.regions import polygons_of
+from .examples import is_right
+from .marks import Mark
+from .matching import MATCH_UM, match
+
+_LARGEST_NUCLEUS_UM2 = 500.0
+_SAME_SPOT_UM = 2.0
+_SQUARE_UM, _SQUARES_A_REGION = 256, 8  # more of one region adds time, and little that is new
+_REGION_LABELS_AN_IMAGE = 1500
+_PLAIN = 0.75  # this sure a lymphocyte or stromal nucleus keeps out of the label of a region around it
+_NEIGHBOURHOOD_UM, _FEWEST_NEIGHBOURS, _COMPLETE_SHARE = 32.0, 6, 0.7
+
+
+@dataclass(frozen=True)
+class Marks:
+    on_nuclei: list[Mark]  # as points
+    regions: list[Mark]
+
+    @classmethod
+    def sorted_by_size(cls, marks: Sequence[Mark]) -> "Marks":
+        """Lines say neither which nucleus nor which area is meant, and are left out."""
+        points, regions = [], []
+        for mark in marks:
+            for part in [mark.shape] if isinstance(mark.shape, shapely.Point) else shapely.get_parts(mark.shape):
+                if part.is_empty or shapely.get_dimensions(part) == 1:
+                    continue
+                if part.convex_hull.area <= _LARGEST_NUCLEUS_UM2:
+                    points.append(replace(mark, shape=part.centroid))
+                else:
+                    area = polygons_of(shapely.make_valid(part, method="structure"))
+                    regions += [replace(mark, shape=_sampled(area))] if area.area else []
+        return cls(points, regions)
+
+    def reach(self) -> Geometry:
+        """Where nuclei have to be found: under the marks, and around them to see whether a field is complete."""
+        xy = shapely.get_coordinates([mark.shape for mark in self.on_nuclei])
+        cells = np.unique(xy // _NEIGHBOURHOOD_UM, axis=0) * _NEIGHBOURHOOD_UM
+        around = shapely.box(*(cells - _NEIGHBOURHOOD_UM).T, *(cells + 2 * _NEIGHBOURHOOD_UM).T)
+        return shapely.union_all([*around, *(mark.shape for mark in self.regions)])
+
+
+@dataclass(frozen=True)
+class Labels:
+    """One row a nucleus. A row of `allowed` with no class is a nucleus without a label."""
+
+    allowed: NDArray[np.bool_]
+    complete: NDArray[np.bool_]
+    by_region: NDArray[np.bool_]
+    votes: dict[int, list[Mark]]  # the points and outlines on each nucleus
+    unmatched: int  # points and outlines with no nucleus near
+    ties: int
+
+
+def label_nuclei(
+    xy: NDArray[np.float64],
+    probabilities: NDArray[np.float32],
+    calls: NDArray[np.intp],
+    marks: Marks,
+    checked: Sequence[Geometry],
+) -> Labels:
+    """`probabilities` are the shipped classifier's, and `calls` those of the model that people were correcting."""
+    votes, unmatched = _votes_on_nuclei(xy, marks.on_nuclei)
+    ballots = _votes_of_regions(xy, probabilities, marks.regions) | votes
+    allowed = np.zeros((len(xy), len(CALLS)), bool)
+    for row, cast in ballots.items():
+        winners = decide(cast)
+        allowed[row] = [name in winners for name in CALLS]
+    marked, labelled = np.isin(np.arange(len(xy)), list(votes)), allowed.any(axis=1)
+    complete = marked & _in_complete_field(xy, marked, marked & is_right(allowed, calls), checked)
+    return Labels(allowed, complete, labelled & ~marked, votes, unmatched, len(ballots) - int(labelled.sum()))
+
+
+def decide(votes: Sequence[Mark]) -> frozenset[str]:
+    """The review wins, then the majority; a tie gives no class. "Non-cancer" and "lymphocyte" agree on lymphocyte."""
+    top = max(vote.rank for vote in votes)
+    counted = [vote.classes for vote in votes if vote.rank == top]
+    support = Counter(name for classes in counted for name in classes)
+    leaders = frozenset(name for name, count in support.items() if count == max(support.values()))
+    same_voters = all(leaders <= classes or not leaders & classes for classes in counted)
+    return leaders if same_voters else frozenset()
+
+
+def _sampled(area: Geometry) -> Geometry:
+    if area.area <= _SQUARES_A_REGION * _SQUARE_UM**2:
+        return area
+    left, top, right, bottom = area.bounds
+    x, y = np.mgrid[left:right:_SQUARE_UM, top:bottom:_SQUARE_UM].reshape(2, -1)
+    squares = shapely.box(x, y, x + _SQUARE_UM, y + _SQUARE_UM)
+    shapely.prepare(area)
+    chosen = np.random.default_rng(0).permutation(squares[shapely.intersects(area, squares)])[:_SQUARES_A_REGION]
+    return polygons_of(area.intersection(shapely.union_all(chosen)))
+
+
+def _votes_on_nuclei(xy: NDArray[np.float64], marks: Sequence[Mark]) -> tuple[dict[int, list[Mark]], int]:
+    """Each person's marks are matched one to one on their own, so that several people can mark one nucleus."""
+    by_voter = defaultdict(list)
+    for mark in marks:
+        by_voter[mark.who, mark.rank].append(mark)
+    votes, unmatched = defaultdict(list), 0
+    for own in by_voter.values():
+        points = shapely.get_coordinates([mark.shape for mark in own])
+        # Marking a spot again replaces the earlier mark, which would otherwise be pushed onto a neighbour.
+        latest = np.setdiff1d(range(len(own)), KDTree(points).query_pairs(_SAME_SPOT_UM, output_type="ndarray")[:, 0])
+        rows, matched = match(xy, points[latest], unmatched_um=MATCH_UM + 0.01)
+        unmatched += len(latest) - len(rows)
+        for row, index in zip(rows.tolist(), latest[matched], strict=True):
+            votes[row].append(own[index])
+    return dict(votes), unmatched
+
+
+def _votes_of_regions(
+    xy: NDArray[np.float64], probabilities: NDArray[np.float32], regions: Sequence[Mark]
+) -> dict[int, list[Mark]]:
+    """A region has lymphocytes and stroma in it whatever it is called, so the plain ones get no vote from it."""
+    votes: defaultdict[int, dict[object, Mark | None]] = defaultdict(dict)
+    for region in sorted(regions, key=lambda mark: -mark.shape.area):  # one person's inner region overrides their outer
+        bystanders = [index for index in (LYMPHOCYTE, STROMAL) if CLASSES[index] not in region.classes]
+        plain = probabilities[:, bystanders].sum(axis=1) >= _PLAIN
+        for row in np.flatnonzero(shapely.intersects_xy(region.shape, xy)).tolist():
+            votes[row][region.who, region.rank] = None if plain[row] else region
+    cast = {row: marks for row, own in votes.items() if (marks := [mark for mark in own.values() if mark])}
+    return {
+        row: cast[row] for row in np.random.default_rng(0).permutation(sorted(cast))[:_REGION_LABELS_AN_IMAGE].tolist()
+    }
+
+
+def _in_complete_field(
+    xy: NDArray[np.float64], marked: NDArray[np.bool_], confirmed: NDArray[np.bool_], checked: Sequence[Geometry]
+) -> NDArray[np.bool_]:
+    """Most nuclei around it are marked, and not only those that the model got wrong."""
+
+    def neighbours(rows: NDArray[np.bool_] | slice) -> NDArray[np.int64]:
+        return np.asarray(KDTree(xy[rows]).query_ball_point(xy, _NEIGHBOURHOOD_UM, return_length=True))
+
+    everyone = neighbours(slice(None))
+    complete = (everyone >= _FEWEST_NEIGHBOURS) & (neighbours(marked) >= _COMPLETE_SHARE * everyone)
+    complete &= neighbours(confirmed) > 0
+    for area in checked:
+        inside = shapely.intersects_xy(area, xy)
+        complete |= inside & (marked[inside].sum() >= _COMPLETE_SHARE * inside.sum())
+    return np.asarray(complete)

@@ -1,0 +1,88 @@
+"""A Cytomine project as a source of images and models, for `predict` and `train`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..errors import CellularityError
+from ..learning.model import Model, load_model, parse_model
+from ..server.connection import Connection, Json, ServerError
+from ..server.job import Job
+from ..server.metadata import read_file
+from ..server.model_store import ModelStore
+from ..server.slide import ServerSlide
+from ..server.terms import Terms
+from ..slides.slide import PixelSize, Slide, checked_pixel_size
+from .batch import Progress, failure_text
+from .scan import Effort
+
+_PREFETCHING_THREADS = 4
+_PIXEL_SIZE_FIX = "Set its resolution in the image's details on Cytomine, or give it with --mpp."
+
+
+@dataclass(frozen=True)
+class ProjectInputs:
+    project: int
+    images: Sequence[int] = ()  # none means all
+    terms: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    mpp: float | None = None
+    # At most one of these. With none, the project's default model is used.
+    model_file: Path | None = None
+    model_id: int | None = None
+    model_number: int | None = None
+
+
+class Project:
+    def __init__(self, connection: Connection, inputs: ProjectInputs, effort: Effort) -> None:
+        self.connection, self._mpp = connection, inputs.mpp
+        self.effort = replace(effort, prefetch=_PREFETCHING_THREADS)
+        self.item = connection.get(f"project/{inputs.project}.json")
+        images = {image["id"]: image for image in connection.listing(f"project/{inputs.project}/imageinstance.json")}
+        if unknown := set(inputs.images) - images.keys():
+            raise CellularityError(f"Project {inputs.project} has no image with the id {min(unknown)}.")
+        if not images:
+            raise CellularityError(f"Project {inputs.project} has no images.")
+        self.images = [images[image] for image in sorted(set(inputs.images) or images)]
+        self.terms = Terms(connection, self.item, inputs.terms)
+        self.store = ModelStore(connection, self.item, list(images.values()))
+        self.model = self._chosen_model(inputs)
+
+    def stem(self, image: Json) -> str:
+        """A manager is sent the real name even in a blind project, but others will read the job's files."""
+        if self.item.get("blindMode"):
+            return str(image.get("blindedName") or image["id"])
+        return Path(image.get("instanceFilename") or str(image["id"])).stem
+
+    def fetch(self, image: Json) -> Json:
+        """As it is now, and with the fields that a listing may lack."""
+        return self.connection.get(f"imageinstance/{image['id']}.json")
+
+    def open(self, image: Json) -> tuple[Slide, PixelSize]:
+        slide = ServerSlide(self.connection, image)
+        return slide, checked_pixel_size(slide, self._mpp, _PIXEL_SIZE_FIX)
+
+    def _chosen_model(self, inputs: ProjectInputs) -> Model:
+        if inputs.model_file:
+            return load_model(inputs.model_file)
+        if inputs.model_id is not None:
+            return parse_model(read_file(self.connection, inputs.model_id), f"Attached file {inputs.model_id}")
+        return self.store.load(self.store.default_number() if inputs.model_number is None else inputs.model_number)
+
+
+@contextmanager
+def running_job(connection: Connection, progress: Progress) -> Iterator[tuple[Job, Progress]]:
+    """The job, and a progress callback that tells it too. However the block fails, the job is not left running."""
+    job = Job(connection)
+
+    def report(share_done: float, doing: str) -> None:
+        job.report(share_done, doing)
+        progress(share_done, doing)
+
+    try:
+        job.report(0, "Starting")
+        yield job, report
+    except BaseException as error:
+        with suppress(ServerError):  # the first error is the one to report
+            job.fail(failure_text(error))
+        raise

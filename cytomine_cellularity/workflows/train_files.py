@@ -1,0 +1,45 @@
+"""`train` on local files."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ..learning.label_files import lesson_from
+from ..learning.model import Model
+from ..learning.training import Training
+from ..reports.folder import write_whole
+from ..reports.training import training_report
+from .batch import Progress
+from .local_images import LocalImages
+from .scan import Effort
+from .train import TrainingImage, check_all_used, train
+
+log = logging.getLogger(__name__)
+
+
+def train_files(images: LocalImages, old: Model, effort: Effort, out: Path, progress: Progress) -> Training:
+    """Writes the model whether or not it is better, and its report beside it."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    # Read before any pixel, so that a class without a meaning stops the run and cannot just thin out the labels.
+    lessons = {
+        path: lesson_from(images.annotations.of(path) if images.annotations else [], images.entries[path].values)
+        for path in images.paths
+    }
+    if bare := [path.name for path, lesson in lessons.items() if images.annotations and not lesson.marks]:
+        log.warning("No labels were found for: %s", ", ".join(bare))
+    names = [path.name for path in images.paths]
+    keys = names if len(set(names)) == len(names) else map(str, images.paths)
+    sources = [
+        TrainingImage(key, key, partial(lessons.__getitem__, path), partial(images.open, path))
+        for key, path in zip(keys, images.paths, strict=True)
+    ]
+    training = train(sources, old, effort, "", progress)
+    training = replace(training, model=replace(training.model, title=out.stem))
+    outcome = f"{training.model.name} is {'' if training.is_better else 'not '}recommended over {old.name}."
+    report = out.with_name(f"{out.name}.html")
+    write_whole(out, training.model.to_bytes())
+    write_whole(report, training_report(training, outcome))
+    log.info("%s\nWrote %s, and its report %s", training.summary(outcome), out, report)
+    check_all_used(training)
+    return training

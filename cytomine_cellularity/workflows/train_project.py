@@ -1,0 +1,97 @@
+"""`train` on a Cytomine project, as a job from the web UI or with a person's keys."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import CellularityError
+from ..learning.training import Training
+from ..reports.folder import write_whole
+from ..reports.training import training_report
+from ..server.connection import Connection, Json
+from ..server.job import Job
+from ..server.lessons import LessonReader
+from ..server.model_store import ModelStore, NoPlaceError
+from .batch import Progress
+from .project import Project, ProjectInputs, running_job
+from .scan import Effort
+from .train import TrainingImage, check_all_used, train
+
+log = logging.getLogger(__name__)
+
+
+def train_project(
+    connection: Connection,
+    inputs: ProjectInputs,
+    users: Sequence[int],
+    labels: Mapping[str, str],
+    effort: Effort,
+    out: Path | None,
+    progress: Progress,
+) -> Training:
+    """Stores the model whether or not it is better, and makes it the default only if it is."""
+    with running_job(connection, progress) as (job, report):
+        project = Project(connection, inputs, effort)
+        names = {user["id"]: user["username"] for user in connection.listing(f"project/{inputs.project}/user.json")}
+        if unknown := set(users) - names.keys():
+            raise CellularityError(f"Project {inputs.project} has no member with the id {min(unknown)}.")
+        reader = LessonReader(connection, project.terms, project.terms.classes_by_term(labels), names, users)
+
+        def source(image: Json) -> TrainingImage:
+            return TrainingImage(
+                str(image["id"]),
+                project.stem(image),
+                lambda: reader.read(project.fetch(image)),
+                lambda: nullcontext(project.open(project.fetch(image))),
+            )
+
+        training = train(list(map(source, project.images)), project.model, project.effort, connection.person, report)
+        try:
+            training, outcome = _publish(training, project.store, job)
+        except NoPlaceError:
+            if not job.exists and not out:
+                raise
+            job.attach("model.npz", training.model.to_bytes())
+            place = "attached to the job" if job.exists else f"only in {out}"
+            outcome = f"This account may not store models in the project, so the model is {place}."
+            job.attach("training.html", training_report(training, outcome))
+        if out:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(out, training.model.to_bytes())
+            write_whole(out.with_name(f"{out.name}.html"), training_report(training, outcome))
+        log.info("%s", training.summary(outcome))
+        check_all_used(training)
+        job.succeed(f"{outcome} {training.reasons}")
+    return training
+
+
+def _publish(training: Training, store: ModelStore, job: Job) -> tuple[Training, str]:
+    if training.model.digest == training.old.digest:
+        same = replace(training.model, title=training.old.title)
+        return replace(training, model=same), f"No model is stored: it would equal {same.name}."
+    number, model = store.add(training.model)
+    training, default = replace(training, model=replace(training.model, title=model.title)), store.default_number()
+    # It has to beat the default itself, which may have changed meanwhile or not be the model it was compared with.
+    rival = store.load(default).digest == training.old.digest
+    if training.is_better and rival and not training.failures:
+        store.set_default(number)
+        outcome = f"Model {number} is now the project's default."
+    elif default == number:
+        outcome = f"Model {number} is already the project's default."
+    else:
+        why = (
+            ""
+            if not training.is_better
+            else ", since images failed"
+            if rival
+            else ", since it was compared with another"
+        )
+        outcome = f"Model {number} is stored, but the default stays model {default}{why}."
+    if number in store.models:
+        outcome += f" It and its report are attached to {store.place(store.models[number].holder)}."
+    page = training_report(training, outcome)
+    store.attach(f"training-{number}.html", page)
+    job.attach("training.html", page)
+    return training, outcome

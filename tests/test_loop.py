@@ -1,0 +1,281 @@
+"""Predict, correct, train and predict again, on the server."""
+
+import copy
+import io
+import re
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+import shapely
+from helpers import HE, distances_to_nearest, run, tissue
+from test_job import launch
+
+from cytomine_cellularity.demo.standin import GENERATIONS
+from cytomine_cellularity.errors import CellularityError
+from cytomine_cellularity.learning.examples import rows_by_label
+from cytomine_cellularity.slides.local import ArraySlide
+
+TERMS = ("Tumour", "Stroma", "Benign", "Lymphocyte", "ROI", "Exclude", "Checked", "Look here next")
+SMALL_PX2 = 120  # the annotators' rule: smaller nuclei are stroma
+
+
+@pytest.fixture
+def lab(make_project, request):
+    return make_project(getattr(request, "param", "community"), rgb=HE, terms=TERMS)
+
+
+def place(annotation):
+    """In µm from the top left, as models store labels."""
+    centre = annotation["_shape"].centroid
+    return centre.x / 2, (300 - centre.y) / 2
+
+
+def label_at(model, annotation):
+    near = np.linalg.norm(model.examples.xy_um - place(annotation), axis=1) < 2.5
+    return next(iter(rows_by_label(model.examples.allowed[near]))) if near.any() else None
+
+
+def relabel(lab, person, nucleus, term):
+    """As the generation allows: a job's annotation cannot be edited, so a point is drawn on it."""
+    if nucleus["class"].endswith("AlgoAnnotation"):
+        return lab.world.get(lab.draw(nucleus["_shape"].centroid, term, person)["id"], "UserAnnotation")
+    for old in list(nucleus["_terms"]):
+        lab.connect(person).delete(f"annotation/{nucleus['id']}/term/{old}.json")
+    lab.connect(person).post(f"annotation/{nucleus['id']}/term/{lab.terms[term]}.json", {})
+    return nucleus
+
+
+def review(lab, person, nucleus, term):
+    if not lab.image["inReview"]:
+        lab.connect(person).post(f"imageinstance/{lab.image['id']}/review.json", {})
+    made = lab.connect(person).post(f"annotation/{nucleus['id']}/review.json", {"terms": [lab.terms[term]]})
+    return lab.world.get(made["reviewedannotation"]["id"], "ReviewedAnnotation")
+
+
+def correct_and_check(lab, person, layer, area):
+    """Returns the predictions in the area, and what the person drew."""
+    inside = [one for one in layer if area.intersects(one["_shape"].centroid)]
+    small = [one for one in inside if one["_shape"].area < SMALL_PX2 and lab.terms["Tumour"] in one["_terms"]]
+    drawn = [relabel(lab, person, one, "Stroma") for one in small]
+    return inside, [*drawn, lab.world.get(lab.draw(area, "Checked", person)["id"], "UserAnnotation")]
+
+
+def teach(lab):
+    lab.predict()
+    correct_and_check(lab, lab.pathologist, lab.layer(), shapely.box(0, 0, 500, 300))
+
+
+@pytest.mark.parametrize("lab", GENERATIONS, indirect=True)
+@pytest.mark.parametrize("account", ["own keys", "member"])
+def test_three_rounds_lose_no_work_and_learn_no_untouched_prediction(lab, account):
+    first = lab.world.add_user("first", manager=account == "own keys")
+    second, member = lab.pathologist, lab.world.add_user("member")
+    work, touched, expected, layer = [], [], [], []
+
+    def runner():
+        if account == "own keys":
+            return first
+        return lab.world.launch_job(member) if lab.world.legacy else member
+
+    for number, left in enumerate((0, 140, 280), 1):
+        lab.predict(user := runner())
+        layer = lab.layer(user) or layer  # a legacy job that found everything up to date has no layer of its own
+        strip = [one for one in layer if left + 10 < one["_shape"].centroid.x < left + 130]
+        loose = [one for one in strip if one["_shape"].centroid.y > 250 and lab.terms["Tumour"] in one["_terms"]]
+        tied, reviewed, outvoted, deleted = sorted(loose, key=lambda one: -one["_shape"].area)[:4]
+        inside, drawn = correct_and_check(lab, first, layer, shapely.box(left, 0, left + 140, 240))
+        drawn.append(relabel(lab, first, tied, "Lymphocyte"))
+        drawn.append(lab.world.get(lab.draw(tied["_shape"].centroid, "Benign", second)["id"], "UserAnnotation"))
+        drawn.append(review(lab, second, reviewed, "Benign"))
+        drawn += [relabel(lab, first, outvoted, "Lymphocyte"), review(lab, second, outvoted, "Stroma")]
+        expected += [(tied, None), (reviewed, "benign"), (outvoted, "stromal")]
+        expected += [(one, "stromal") for one in inside if one["_shape"].area < SMALL_PX2 and one in drawn]
+        if deleted["class"].endswith("UserAnnotation"):
+            lab.connect(second).delete(f"annotation/{deleted['id']}.json")
+            expected.append((deleted, "not a nucleus"))
+        work += copy.deepcopy([*inside, *drawn, reviewed, outvoted])
+        touched += [*inside, tied, reviewed, outvoted, *([deleted] if expected[-1][0] is deleted else [])]
+
+        training = lab.train(runner())
+        model = training.model
+        assert model.title == f"model-{number}"
+        assert distances_to_nearest(model.examples.xy_um, [place(one) for one in touched]).max() < 0.5
+        assert len(touched) - number >= len(model.examples) >= len(touched) - 2 * number
+        assert [label_at(model, one) for one, _ in expected] == [label for _, label in expected]
+        assert [(pair.first, pair.second, pair.shared, pair.agreed) for pair in training.pairs] == [
+            ("first", "pathologist", 2 * number, 0)
+        ]
+
+    (last,) = lab.predict(runner())
+    assert last.model.startswith("model-")
+    assert last.scores.purity < 0.93
+    stored = {one["id"]: one for one in lab.world.all("UserAnnotation", "AlgoAnnotation", "ReviewedAnnotation")}
+    assert [stored.get(one["id"]) for one in work] == work
+    holders = {
+        one["domainIdent"] for one in lab.world.all("AttachedFile") if re.search("model|training", one["filename"])
+    }
+    assert holders == {(lab.world.project if account == "own keys" else lab.image)["id"]}
+
+
+def test_predictions_alone_teach_nothing(project):
+    project.predict()
+    project.note(project.layer()[0], "remark", "unsure")
+    project.predict(max_annotations=0)
+    with pytest.raises(CellularityError, match="nothing to learn"):
+        project.train()
+
+
+def test_clearing_the_layer_is_no_lesson_and_a_lost_record_is_no_excuse(lab):
+    lab.predict()
+    for one in lab.layer()[20:]:
+        lab.world.remove(one)
+    with pytest.raises(CellularityError, match="No labels"):
+        lab.train()
+    lab.world.remove(lab.files()["record"])
+    with pytest.raises(CellularityError, match="record file was deleted"):
+        lab.train()
+    lab.predict()
+    with pytest.raises(CellularityError, match="No labels"):
+        lab.train()
+
+
+def test_deleted_false_nuclei_are_learned(lab):
+    lab.predict()
+    false = [one for one in lab.layer() if one["_shape"].area < 150]
+    for one in false:
+        lab.connect(lab.pathologist).delete(f"annotation/{one['id']}.json")
+    lab.draw(shapely.box(0, 0, 500, 300), "Checked")
+    before = int(lab.properties()["nuclei_count"])
+    assert lab.train().model.origin["labels"]["not a nucleus"] == len(false)
+    assert before - len(false) * 1.3 < lab.predict(model_number=1)[0].scores.nuclei < before - len(false) / 4
+
+
+def test_suggested_fields_bring_their_nuclei_even_above_the_cap(make_project):
+    lab = make_project("current", rgb=tissue(1200, 700), terms=TERMS)
+    lab.predict(max_annotations=300)
+    table = pd.read_parquet(io.BytesIO(lab.files()["nuclei"]["_content"]))
+    drawn = shapely.get_coordinates(shapely.centroid([one["_shape"] for one in lab.layer()]))
+    fields = shapely.union_all([one["_shape"] for one in lab.suggestions()])
+    wanted = table[shapely.intersects_xy(fields, table.x, 700 - table.y)]
+    assert (len(lab.suggestions()), len(drawn) <= 300, len(wanted) > 50) == (4, True, True)
+    assert distances_to_nearest(np.column_stack([wanted.x, 700 - wanted.y]), drawn).max() < 5
+
+
+def test_a_suggested_field_becomes_checked_by_a_term_and_is_not_suggested_again(lab):
+    lab.predict()
+    field = lab.suggestions()[0]
+    inside = [one for one in lab.layer() if field["_shape"].intersects(one["_shape"].centroid)]
+    lab.connect(lab.pathologist).post(f"annotation/{field['id']}/term/{lab.terms['Checked']}.json", {})
+    lab.predict(max_annotations=4000)
+    assert [one["_shape"].equals(field["_shape"]) for one in lab.suggestions()].count(True) == 1
+    assert len(lab.suggestions()) == 5
+    model = lab.train().model
+    assert (len(model.examples), model.origin["annotators"]) == (len(inside), {"pathologist": len(inside)})
+
+
+def test_only_the_chosen_users_and_the_review_count_and_only_their_tiles_are_read(make_project):
+    lab = make_project("legacy", rgb=np.pad(HE, ((0, 0), (0, 6000), (0, 0)), "wrap"), terms=TERMS)
+    other, spots = (
+        lab.world.add_user("other"),
+        [shapely.Point(x, 300 - y) for x, y in ((187, 174), (310, 119), (259, 229))],
+    )
+    lab.draw(spots[0], "Benign")
+    lab.draw(spots[1], "Stroma", other)
+    review(lab, other, lab.draw(spots[2], "Stroma", other), "Lymphocyte")
+    assert lab.train(users=[lab.pathologist["id"]]).model.origin["labels"] == {"benign": 1, "lymphocyte": 1}
+    assert max(int(path.split("-")[1]) for _, path in lab.server.requests if "window" in path) < 500
+    assert lab.count("GET", "thumb") == 0
+
+
+def test_a_project_with_two_terms_gets_a_two_class_model(make_project):
+    lab = make_project("community", rgb=HE, terms=("Tumour", "non-cancer", "Checked", "Look here next"))
+    lab.terms["Stroma"] = lab.terms["non-cancer"]
+    teach(lab)
+    assert lab.train().model.two_class
+    lab.predict()
+    assert (lab.properties().keys() & {"stromal_count", "malignant_count"}, len(lab.world.all("Term"))) == (
+        {"malignant_count"},
+        4,
+    )
+
+
+def test_training_again_stores_nothing_and_anyone_can_go_back(lab, make_project, tmp_path):
+    teach(lab)
+    output, before = run(*lab.options(command="train")), lab.snapshot()
+    assert "Model 1 is now the project's default" in output
+    assert "No model is stored" in run(*lab.options(command="train"), "--out", tmp_path / "same.npz")
+    assert lab.snapshot() == before
+    assert re.search(
+        r"\* 1  model-1-\w+, on the project: trained 20.* by manager, from \d+ labels",
+        run(*lab.options(command="models")),
+    )
+
+    assert f"noted on image {lab.image['id']}" in run(*lab.options(lab.pathologist, "models"), "--default", 0)
+    assert lab.predict()[0].model.startswith("network-")
+    (pointer,) = lab.world.all("Property", domainIdent=lab.world.project["id"])
+    lab.connect().put(
+        f"domain/{lab.world.project['class']}/{pointer['domainIdent']}/property/{pointer['id']}.json",
+        pointer | {"value": "1"},
+    )
+    (result,) = lab.predict()
+    assert result.model.startswith("model-1-")
+    assert "no model 7" in run(*lab.options(command="models"), "--default", 7, expect=1)
+
+    run(*lab.options(command="models"), "--export", 1, tmp_path / "one.npz")
+    elsewhere = make_project("current", rgb=HE, terms=TERMS)
+    run(*elsewhere.options(command="models"), "--add", tmp_path / "one.npz", "--default", 1)
+    assert (elsewhere.predict()[0].scores, elsewhere.properties()["cellularity_model"]) == (result.scores, result.model)
+
+
+def test_a_damaged_default_is_an_error_and_can_be_left(lab):
+    teach(lab)
+    lab.train()
+    next(one for one in lab.world.all("AttachedFile") if "model" in one["filename"])["_content"] = b"damaged"
+    assert "Model 1 is damaged" in run(*lab.options(), expect=1)
+    run(*lab.options(command="models"), "--default", 0)
+    assert lab.predict()[0].model.startswith("network-")
+
+
+def test_scored_regions_calibrate_the_default(lab):
+    regions = []
+    for index in range(6):
+        rgb = np.pad(HE[: 40 + 30 * index, :200], ((0, 160 - 30 * index), (0, 0), (0, 0)), constant_values=240)
+        lab.image = lab.world.add_image(f"{index}.svs", ArraySlide(rgb, (0.5, 0.5)))
+        regions.append(lab.draw(shapely.box(0, 0, 200, 200), "ROI"))
+        lab.note(lab.image, "patient", f"P{index // 2}")
+    lab.predict(max_annotations=0)
+    scores = [float(lab.properties(region)["cellularity_percent"]) / 2 + 5 for region in regions]
+    for region, score in zip(regions, scores, strict=True):
+        lab.note(region, "score.cellularity.first", f"{score}%")
+    assert lab.train().calibrations["cellularity"].held_out_by == "patient"
+    lab.predict(max_annotations=0)
+    assert [float(lab.properties(region)["cellularity_percent"]) for region in regions] == pytest.approx(
+        scores, abs=0.2
+    )
+
+
+@pytest.mark.parametrize("lab", ["legacy"], indirect=True)
+def test_the_form_launches_training_and_the_report_links_to_disputes(lab):
+    teach(lab)
+    disputed = max(lab.layer(), key=lambda one: one["_shape"].area)
+    points = [
+        lab.draw(disputed["_shape"].centroid, term, lab.world.add_user(term)) for term in ("Benign", "Lymphocyte")
+    ]
+    lab.world.project["blindMode"] = True
+    job, command = launch(lab, train="true")
+    subprocess.run(command, check=True)
+    assert (job["status"], job["statusComment"].startswith("Model 1 is now the project's default")) == (3, True)
+    page = lab.world.all("JobData", job=job["id"])[0]["_content"].decode()
+    link = f"{lab.server.host}/#/project/{lab.world.project['id']}/image/{lab.image['id']}/annotation/{points[0]['id']}"
+    assert (f'href="{link}"' in page, "by manager" in page, "case 1" in page) == (True, True, False)
+
+
+@pytest.mark.parametrize("lab", ["legacy"], indirect=True)
+def test_a_member_who_may_write_nowhere_gets_the_model_on_the_job(lab):
+    teach(lab)
+    lab.world.project["isRestricted"] = True
+    lab.train(user := lab.world.launch_job(lab.pathologist))
+    assert "attached to the job" in lab.world.get(user["job"], "Job")["statusComment"]
+    assert [one["filename"] for one in lab.world.all("JobData")] == ["model.npz", "training.html"]
