@@ -127,23 +127,93 @@ def test_predictions_alone_teach_nothing(project):
         project.train()
 
 
-def test_clearing_the_layer_is_no_lesson_and_a_lost_record_is_no_excuse(lab):
-    lab.predict()
-    for one in lab.layer()[20:]:
-        lab.world.remove(one)
-    with pytest.raises(CellularityError, match="No labels"):
+def nothing_to_learn(lab):
+    with pytest.raises(CellularityError, match="nothing to learn") as error:
         lab.train()
+    return str(error.value)
+
+
+def test_clearing_an_area_is_no_lesson_then_or_later(lab):
+    lab.predict()
+    for one in lab.layer():
+        if one["_shape"].centroid.x < 150:
+            lab.world.remove(one)
+    assert "Predictions deleted along with those around them" in nothing_to_learn(lab)
+    lab.predict(max_annotations=4000)
+    nothing_to_learn(lab)
+    assert min(one["_shape"].centroid.x for one in lab.layer()) >= 150
+
+
+def test_predictions_whose_record_is_lost_are_still_no_labels(lab):
+    lab.predict()
     lab.world.remove(lab.files()["record"])
-    with pytest.raises(CellularityError, match="record file was deleted"):
-        lab.train()
+    nothing_to_learn(lab)
+    lab.draw(shapely.box(0, 0, 100, 100), "ROI")
+    lab.predict(lab.world.add_user("other", manager=True))
+    nothing_to_learn(lab)
+
+
+def test_an_upload_under_way_is_no_lesson(lab):
+    lab.server.fault = lambda method, path: 401 if lab.layer() else None
+    with pytest.raises(CellularityError):
+        lab.predict()
+    late = lab.layer()
+    for one in late:
+        lab.world.remove(one)
+
+    def arrive_after_the_history_is_read(method, path):
+        if lab.count("GET", "annotation.json") == 2:
+            for one in late:
+                lab.world.add("UserAnnotation", **one)
+
+    lab.server.requests.clear()
+    lab.server.fault = arrive_after_the_history_is_read
+    nothing_to_learn(lab)
+    assert len(lab.layer()) == 100
+
+
+def test_checked_counts_from_when_it_was_drawn_or_given_its_term(lab):
+    early, roi = lab.draw(shapely.box(0, 0, 200, 300), "Checked"), lab.draw(shapely.box(0, 0, 500, 300), "ROI")
     lab.predict()
-    with pytest.raises(CellularityError, match="No labels"):
-        lab.train()
+    review(lab, lab.pathologist, early, "Checked")
+    nothing_to_learn(lab)
+    lab.connect(lab.pathologist).post(f"annotation/{roi['id']}/term/{lab.terms['Checked']}.json", {})
+    assert len(lab.train().model.examples) == len(lab.layer())
+
+
+def test_a_region_corrects_the_predictions_under_a_checked_one(lab):
+    lab.predict()
+    for term in ("Benign", "Checked"):
+        lab.draw(shapely.box(250, 0, 500, 300), term)
+    labels = lab.train().model.origin["labels"]
+    assert ("malignant" in labels, labels["benign"] > 100) == (False, True)
+
+
+@pytest.mark.parametrize("lab", GENERATIONS, indirect=True)
+def test_a_term_that_is_no_class_or_none_at_all_confirms_and_deletes_nothing(lab):
+    lab.predict()
+    lab.terms["Macrophage"] = lab.world.add_term("Macrophage")["id"]
+    reviewed, stripped = lab.layer()[100], lab.layer()[200]
+    review(lab, lab.pathologist, reviewed, "Macrophage")
+    lab.connect().delete(f"annotation/{stripped['id']}/term/{next(iter(stripped['_terms']))}.json")
+    lab.draw(shapely.box(0, 0, 500, 300), "Checked")
+    training = lab.train()
+    assert (label_at(training.model, reviewed), label_at(training.model, stripped)) == (None, None)
+    assert training.notes == ['Annotations whose term "Macrophage" names no class (see --label): 1 left out.']
+    assert label_at(lab.train(labels={"macrophage": "stromal"}).model, reviewed) == "stromal"
+
+
+def test_training_on_one_image_keeps_what_the_others_taught(lab):
+    teach(lab)
+    first = lab.train().model
+    lab.image = lab.world.add_image("second.svs", ArraySlide(HE, (0.5, 0.5)))
+    lab.draw(shapely.Point(187, 126), "Benign")
+    assert len(lab.train(images=[lab.image["id"]]).model.examples) == len(first.examples) + 1
 
 
 def test_deleted_false_nuclei_are_learned(lab):
     lab.predict()
-    false = [one for one in lab.layer() if one["_shape"].area < 150]
+    false = [one for one in lab.layer() if one["_shape"].area < SMALL_PX2]
     for one in false:
         lab.connect(lab.pathologist).delete(f"annotation/{one['id']}.json")
     lab.draw(shapely.box(0, 0, 500, 300), "Checked")
@@ -249,7 +319,10 @@ def test_scored_regions_calibrate_the_default(lab):
     scores = [float(lab.properties(region)["cellularity_percent"]) / 2 + 5 for region in regions]
     for region, score in zip(regions, scores, strict=True):
         lab.note(region, "score.cellularity.first", f"{score}%")
-    assert lab.train().calibrations["cellularity"].held_out_by == "patient"
+    lab.note(lab.image, "score.ki67", "high")
+    regions[-1] = review(lab, lab.pathologist, regions[-1], "ROI")
+    calibration = lab.train().calibrations["cellularity"]
+    assert (calibration.held_out_by, calibration.areas) == ("patient", 6)
     lab.predict(max_annotations=0)
     assert [float(lab.properties(region)["cellularity_percent"]) for region in regions] == pytest.approx(
         scores, abs=0.2

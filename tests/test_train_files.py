@@ -71,10 +71,11 @@ def test_an_unknown_class_or_no_label_stops_the_run(halves, tmp_path):
 def test_an_unusable_image_is_listed_and_the_rest_is_learned(halves, tmp_path):
     images, table = halves
     (broken := tmp_path / "right.tif").write_text("no picture")
-    assert "trained without 1 images" in trained(
+    assert "trained without the images that failed.\nright.tif" in trained(
         [images[0], broken], table, tmp_path, "--label", "IDC=cancer", expect=1
     )
-    assert set(load_model(tmp_path / "mine.model").examples.image) == {"left.tif"}
+    keys = load_model(tmp_path / "mine.model").examples.image
+    assert (len(keys), len(set(keys)), "left" in keys[0]) == ((table.image == "left").sum(), 1, False)
 
 
 def test_annotators_are_compared_and_their_names_stay_text(halves, tmp_path):
@@ -91,7 +92,7 @@ def test_annotators_are_compared_and_their_names_stay_text(halves, tmp_path):
         manifest,
     )
     assert "agree on 15 of 20 nuclei" in output
-    assert "5 nuclei were left out" in output
+    assert "evenly split: 5 left out" in output
     assert "held out by patient." in output
     page = (tmp_path / "mine.model.html").read_text()
     assert (page.count("tie, left out"), "<script>" in page) == (5, False)
@@ -105,7 +106,7 @@ def test_our_own_detections_count_only_under_a_checked_region(halves, tmp_path):
         for name in ("nuclei.geojson", "look-here-next.geojson")
     ]
     (tmp_path / "a.geojson").write_text(json.dumps(exported[0] + exported[1]))
-    assert "nothing to learn" in run("train", image, *arguments, expect=1)
+    assert f"own output: {len(found)} left out" in run("train", image, *arguments, expect=1)
     exported[1][0]["properties"]["classification"]["name"] = "Checked"
     (tmp_path / "a.geojson").write_text(json.dumps(exported[0] + exported[1]))
     run("train", image, *arguments)

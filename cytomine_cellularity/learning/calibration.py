@@ -1,8 +1,9 @@
 """Fits a straight line from counted scores to pathologists' scores (Peikari et al., Cytometry A 2017)."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -39,44 +40,40 @@ class Calibration:
     new_error: float | None = None
 
 
-def read_scores(values: Mapping[Key, Mapping[str, Any]]) -> dict[Key, dict[str, float]]:
+def read_scores(
+    values: Mapping[Key, Mapping[str, Any]], describe: Callable[[Key], str] = str
+) -> dict[Key, dict[str, float]]:
     """The raters' mean of each kind, as a fraction, from properties called `score.<kind>.<rater>`."""
-    by_rater: defaultdict[tuple[str, ...], dict[Key, str]] = defaultdict(dict)
+    by_rater: defaultdict[tuple[str, str], dict[Key, str]] = defaultdict(dict)
     for area, properties in values.items():
         for name, text in properties.items():
-            prefix, *rest = name.strip().casefold().split(".", 2)
-            if prefix == "score" and rest and text is not None and str(text).strip():
-                if rest[0] not in KINDS:
-                    raise CellularityError(f"{name} is neither score.cellularity.<rater> nor score.purity.<rater>.")
-                by_rater[tuple(rest)][area] = str(text).strip()
+            named = re.fullmatch(rf"score\.({'|'.join(KINDS)})(\..*)?", name.strip().casefold())
+            if named and text is not None and str(text).strip():
+                by_rater[named[1], named[0]][area] = str(text).strip()
     given: defaultdict[Key, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for rater, texts in by_rater.items():
-        for area, score in zip(texts, _fractions(".".join(("score", *rater)), list(texts.values())), strict=True):
-            given[area][rater[0]].append(score)
+    for (kind, name), texts in by_rater.items():
+        cells = [(f"{describe(area)}: {name}", text) for area, text in texts.items()]
+        for area, score in zip(texts, _fractions(cells), strict=True):
+            given[area][kind].append(score)
     return {area: {kind: float(np.mean(scores)) for kind, scores in kinds.items()} for area, kinds in given.items()}
 
 
-def _fractions(name: str, texts: Sequence[str]) -> list[float]:
+def _fractions(cells: Sequence[tuple[str, str]]) -> list[float]:
     """One rater uses one scale, 0.4 or 40. Where their values fit both, or neither, they are asked for a % sign."""
-    numbers = []
-    for text in texts:
+    read = []
+    for place, text in cells:
         try:
-            numbers.append(float(text.removesuffix("%").replace(",", ".")))
+            number = float(text.removesuffix("%").replace(",", "."))
         except ValueError:
-            numbers.append(math.nan)
-        if not 0 <= numbers[-1] <= 100:
-            raise CellularityError(f'A value of {name} is "{text}". Write a percentage, like 40%.')
-    bare = [number for number, text in zip(numbers, texts, strict=True) if not text.endswith("%")]
-    percentages, fractions = any(number > 1 for number in bare), any(0 < number < 1 for number in bare)
-    if percentages == fractions and any(bare):
-        doubtful = min(number for number in bare if number)
-        raise CellularityError(
-            f"A value of {name} is {doubtful:g}, which could be a fraction or a percentage. Add a % sign."
-        )
-    return [
-        number / 100 if percentages or text.endswith("%") else number
-        for number, text in zip(numbers, texts, strict=True)
-    ]
+            number = math.nan
+        if not 0 <= number <= 100:
+            raise CellularityError(f'{place} is "{text}". Write a percentage, like 40%.')
+        read.append((number, text.endswith("%"), place))
+    bare = sorted((number, place) for number, signed, place in read if number and not signed)
+    percentages = any(number > 1 for number, _ in bare)
+    if bare and percentages == (bare[0][0] < 1):
+        raise CellularityError(f"{bare[0][1]} is {bare[0][0]:g}: a fraction or a percentage? Add a % sign.")
+    return [number / 100 if percentages or signed else number for number, signed, _ in read]
 
 
 def calibrate(areas: Sequence[ScoredArea], old_had_line: bool, patients: Mapping[str, str]) -> Calibration:

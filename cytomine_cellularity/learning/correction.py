@@ -9,14 +9,15 @@ from scipy.special import softmax
 
 from ..nuclei.appearance import APPEARANCE_FEATURES
 from ..nuclei.classes import CALLS
+from ..nuclei.network import SIZE_FEATURE
 from .classifier import Classifier, similarity
 from .examples import Examples, Reference
 
 # Chosen with benchmarks/loop.py on the set-aside patients.
 _LANDMARKS = 400
 _SHARPNESS = 0.5  # of the similarity: two unrelated nuclei are exp(-2 × this) alike
-_APPEARANCE_SHARE = 0.5
-_PRIOR_VARIANCE = 2.5
+_APPEARANCE_SHARE, _SIZE_SHARE = 0.4, 0.25
+_PRIOR_VARIANCE = 4.0
 _ANCHORS, _ANCHOR_WEIGHT = 3000, 0.3
 _SINGLE_WEIGHT = 0.3  # labels outside complete fields are mostly the model's errors, and would overstate them
 _REGION_WEIGHT = 0.2
@@ -61,13 +62,12 @@ def fit_correction(base: Classifier, reference: Reference, examples: Examples) -
 
 
 def _scale(features: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Factors that give the embedding and the appearance their shares of the distance between two nuclei."""
+    """Factors that give the embedding, the appearance and the size their shares of the distance between two nuclei."""
     spread = features.std(axis=0)
     learned = len(spread) - APPEARANCE_FEATURES
     spread[:learned] += 0.05 * spread[:learned].mean()  # some units of the embedding never fire
-    shares = np.repeat(
-        [(1 - _APPEARANCE_SHARE) / learned, _APPEARANCE_SHARE / APPEARANCE_FEATURES], [learned, APPEARANCE_FEATURES]
-    )
+    shares = np.full(len(spread), (1 - _APPEARANCE_SHARE - _SIZE_SHARE) / learned)
+    shares[learned:], shares[SIZE_FEATURE] = _APPEARANCE_SHARE / APPEARANCE_FEATURES, _SIZE_SHARE
     return np.asarray(np.sqrt(_SHARPNESS * shares) / spread, np.float32)
 
 

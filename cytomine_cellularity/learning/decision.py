@@ -41,8 +41,8 @@ def _label_checks(validation: Validation) -> list[Check]:
     overall = Check(better, f"It is {'better' if better else 'no better'} on held-out labels: {everywhere}.")
     if complete.nuclei < _FEWEST_COMPLETE:
         text = (
-            f"Only {complete.nuclei} nuclei lie in fully labelled fields, and {_FEWEST_COMPLETE} are needed: "
-            "corrections alone favour any new model. Correct a few fields completely, and mark them as checked."
+            f"Fully labelled fields hold {complete.nuclei} of the {_FEWEST_COMPLETE} nuclei needed, and corrections "
+            "alone favour any new model. Correct a few fields completely, and mark them as checked."
         )
         return [overall, Check(False, text)]
     no_worse = complete.new <= complete.old

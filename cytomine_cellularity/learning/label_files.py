@@ -1,5 +1,6 @@
 """A lesson from the drawings in a local file."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,10 +18,11 @@ _NO_LABEL = ("", "skip", "suggestion", "in situ")
 def lesson_from(drawings: Sequence[Drawing], image_values: Mapping[str, Any]) -> Lesson:
     """Detections may be this program's own output, so they count only under a checked region."""
     checked = [shapely.make_valid(one.shape) for one in drawings if one.meaning == "checked"]
-    marks, regions = [], []
+    marks, regions, left_out = [], [], Counter[str]()
     values: dict[str | None, Mapping[str, Any]] = {None: image_values}
     for number, drawing in enumerate(drawings, 1):
         if drawing.detection and not shapely.intersects(checked, drawing.shape.centroid).any():
+            left_out["Detections outside a checked region, which may be a program's own output"] += 1
             continue
         scored = any(key.casefold().startswith("score.") for key in drawing.values) and drawing.shape.area
         if kind := _REGION_KINDS.get(drawing.meaning or "", "roi" if scored else None):
@@ -31,4 +33,4 @@ def lesson_from(drawings: Sequence[Drawing], image_values: Mapping[str, Any]) ->
             marks.append(Mark(drawing.shape, frozenset(LABEL_CLASSES[drawing.meaning]), who, rank))
         elif drawing.meaning not in (*_REGION_KINDS, *_NO_LABEL):
             raise unknown_class(drawing, "malignant, benign, lymphocyte, stromal, epithelial, non-cancer or skip")
-    return Lesson(marks, regions, values)
+    return Lesson(marks, regions, values, left_out)

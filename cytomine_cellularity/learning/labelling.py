@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 from shapely import Geometry
 
-from ..nuclei.classes import CALLS, CLASSES, LYMPHOCYTE, STROMAL
+from ..nuclei.classes import CALLS, CLASSES, FALSE_NUCLEUS, LYMPHOCYTE, STROMAL
 from ..slides.regions import polygons_of
 from .examples import is_right
-from .marks import Mark
+from .marks import Mark, Rank
 from .matching import MATCH_UM, match
 
 _LARGEST_NUCLEUS_UM2 = 500.0
@@ -41,7 +41,7 @@ class Marks:
                     points.append(replace(mark, shape=part.centroid))
                 else:
                     area = polygons_of(shapely.make_valid(part, method="structure"))
-                    regions += [replace(mark, shape=_sampled(area))] if area.area else []
+                    regions += [replace(mark, shape=area)] if area.area else []
         return cls(points, regions)
 
     def reach(self) -> Geometry:
@@ -49,7 +49,7 @@ class Marks:
         xy = shapely.get_coordinates([mark.shape for mark in self.on_nuclei])
         cells = np.unique(xy // _NEIGHBOURHOOD_UM, axis=0) * _NEIGHBOURHOOD_UM
         around = shapely.box(*(cells - _NEIGHBOURHOOD_UM).T, *(cells + 2 * _NEIGHBOURHOOD_UM).T)
-        return shapely.union_all([*around, *(mark.shape for mark in self.regions)])
+        return shapely.union_all([*around, *(_sampled(mark.shape) for mark in self.regions)])
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,15 @@ def label_nuclei(
 ) -> Labels:
     """`probabilities` are the shipped classifier's, and `calls` those of the model that people were correcting."""
     votes, unmatched = _votes_on_nuclei(xy, marks.on_nuclei)
-    ballots = _votes_of_regions(xy, probabilities, marks.regions) | votes
+    in_regions = _votes_of_regions(xy, probabilities, marks.regions)
+    for row in votes.keys() & in_regions.keys():
+        # A prediction left standing under a checked region was not confirmed if a region there says otherwise.
+        said, last = decide(in_regions[row]), votes[row][-1]
+        confirmed = all(vote.rank is Rank.IMPLIED and FALSE_NUCLEUS not in vote.classes for vote in votes[row])
+        if confirmed and not said & last.classes:
+            votes[row] = [replace(last, classes=said)]
+    sample = np.random.default_rng(0).permutation(sorted(in_regions.keys() - votes.keys()))[:_REGION_LABELS_AN_IMAGE]
+    ballots = {row: in_regions[row] for row in sample.tolist()} | votes
     allowed = np.zeros((len(xy), len(CALLS)), bool)
     for row, cast in ballots.items():
         winners = decide(cast)
@@ -131,10 +139,7 @@ def _votes_of_regions(
         plain = probabilities[:, bystanders].sum(axis=1) >= _PLAIN
         for row in np.flatnonzero(shapely.intersects_xy(region.shape, xy)).tolist():
             votes[row][region.who, region.rank] = None if plain[row] else region
-    cast = {row: marks for row, own in votes.items() if (marks := [mark for mark in own.values() if mark])}
-    return {
-        row: cast[row] for row in np.random.default_rng(0).permutation(sorted(cast))[:_REGION_LABELS_AN_IMAGE].tolist()
-    }
+    return {row: marks for row, own in votes.items() if (marks := [mark for mark in own.values() if mark])}
 
 
 def _in_complete_field(

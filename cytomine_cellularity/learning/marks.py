@@ -40,6 +40,7 @@ class Lesson:
     regions: list[Region]  # to analyse, excluded and checked
     # Properties, among them `score.<kind>.<rater>`: of the regions to analyse by name, and of the image under None.
     values: Mapping[str | None, Mapping[str, Any]] = field(default_factory=dict)
+    left_out: Mapping[str, int] = field(default_factory=dict)  # what was not taken as a label, and how often
 
     @property
     def patient(self) -> str:

@@ -17,7 +17,7 @@ from .table import Nuclei
 MPP = 0.5
 FEATURES_VERSION = 1
 # The features are the embedding, the height of its peak, the mean and spread of its log radii, then `appearance`.
-HEIGHT_FEATURE = -3 - APPEARANCE_FEATURES
+HEIGHT_FEATURE, SIZE_FEATURE = -3 - APPEARANCE_FEATURES, -2 - APPEARANCE_FEATURES
 
 _LONGEST_SHIFT_PX = 3.0
 _RADIUS_RANGE_PX = (1.5, 48.0)

@@ -33,22 +33,19 @@ class ImageAnnotations:
         self.connection, self._image, self._height = connection, image["id"], image["height"]
         self._project = image["project"]
 
-    def by_user(self, user: int, near: Geometry | None = None) -> list[Annotation]:
+    def by_user(self, user: int, near: Geometry | None = None, with_terms: bool = True) -> list[Annotation]:
         """One layer. Naming the user is also what makes a legacy server list a job's annotations."""
-        if near is None:
-            return self._read(user=user)
-        return self._read(user=user, bbox=",".join(map(str, self._flipped(near).bounds)))
+        bbox = None if near is None else ",".join(map(str, self._flipped(near).bounds))
+        return self._read(user=user, bbox=bbox, showTerm="true" if with_terms else None)
 
-    def with_terms(self, terms: Sequence[int], originals: bool = False) -> list[Annotation]:
-        """What is in people's layers and the review layer under these terms, oldest first.
+    def everything(self, **filters: str) -> list[Annotation]:
+        """What is in people's layers and in the review layer, oldest first."""
+        return sorted(self._read(**filters) + self._read(reviewed="true", **filters), key=lambda found: found.id)
 
-        A reviewed copy stands in for its original, whatever became of it, unless `originals` asks for both.
-        """
-        if not terms:
-            return []
-        listed = ",".join(map(str, terms))
-        drawn = [annotation for annotation in self._read(terms=listed) if originals or not annotation.reviewed]
-        return sorted(drawn + self._read(terms=listed, reviewed="true"), key=lambda annotation: annotation.id)
+    def with_terms(self, terms: Sequence[int]) -> list[Annotation]:
+        """A reviewed copy stands in for its original, whatever became of it. Other terms may not be listed."""
+        found = self.everything(terms=",".join(map(str, terms))) if terms else []
+        return [annotation for annotation in found if annotation.parent or not annotation.reviewed]
 
     def add(self, shapes: Sequence[tuple[Geometry, int]]) -> list[int]:
         """Send shapes with their terms, once, and return their ids in order. Some may be stored even if it raises."""
@@ -70,7 +67,7 @@ class ImageAnnotations:
 
     def _read(self, **filters: Any) -> list[Annotation]:
         shown = {"showWKT": "true", "showTerm": "true", "showMeta": "true"}
-        items = self.connection.listing("annotation.json", image=self._image, **shown, **filters)
+        items = self.connection.listing("annotation.json", image=self._image, **shown | filters)
         shapes = self._flipped(shapely.from_wkt([item["location"] for item in items])) if items else []
         return [
             Annotation(

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import shapely
 
 from .annotations import Annotation, ImageAnnotations
 from .connection import ServerError
-from .record import Prediction, Record, State, shape_key
+from .properties import MODEL
+from .record import GONE, Prediction, Record, State, looks_like_ours, shape_key
+
+_NEIGHBOURS, _CLEARED_SHARE = 12, 0.75
 
 
 class History:
@@ -17,6 +21,8 @@ class History:
         self.annotations, self.record, self._checked_terms = annotations, record, checked_terms
         self.on_server: dict[int, Annotation] = {}  # every layer that we have uploaded to
         self.checked: list[Annotation] = []
+        if not record.versions and any(one["key"] == MODEL for one in record.image.properties()):
+            self._rebuild_record()
         self.refresh()
 
     def refresh(self) -> None:
@@ -34,14 +40,17 @@ class History:
         record.predictions = [one for one in record.predictions if one not in cleared and one not in retired]
 
         self._read_checked()
+        missing = []
         for one in record.predictions:
             found = self.on_server.get(one.id or 0)
             if found is None:
-                one.state = State.DELETED
+                missing += [] if one.state in GONE else [one]
             elif one.state is State.TOUCHED or is_edited(one, found) or (one.is_nucleus and self.checks_over(found)):
                 one.state = State.TOUCHED
             else:
                 one.state = State.UNTOUCHED
+        if missing:
+            self._judge_missing(missing)
 
     def checks_over(self, nucleus: Annotation) -> list[Annotation]:
         """The checked regions that were drawn over it while it was there."""
@@ -50,39 +59,64 @@ class History:
             area for area in self.checked if area.created_ms >= nucleus.created_ms and area.shape.intersects(centre)
         ]
 
-    def unrecorded(self) -> list[Annotation]:
-        recorded = {one.id for one in self.record.predictions}
-        return [found for found in self.on_server.values() if found.id not in recorded]
-
-    def _layer(self, user: int) -> list[Annotation]:
+    def _layer(self, user: int, with_terms: bool = True) -> list[Annotation]:
         try:
-            return self.annotations.by_user(user)
+            return self.annotations.by_user(user, with_terms=with_terms)
         except ServerError as error:
             if error.status == 404 and user != self.annotations.connection.user["id"]:
                 return []  # deleting a legacy job deletes its user
             raise
 
-    def _read_checked(self) -> None:
-        """A suggested field that a person gave the checked term has no time of drawing.
-
-        It covers what is there when the term is first seen, which is before any run changes anything.
-        """
-        record, ours = self.record, {one.id for one in self.record.predictions}
-        areas = [area for area in self.annotations.with_terms(self._checked_terms) if area.shape.area]
-        newest_ms = max((found.created_ms for found in self.on_server.values()), default=0)
-        record.checked_ms = {
-            str(area.id): record.checked_ms.get(str(area.id), newest_ms) for area in areas if area.id in ours
-        }
-        self.checked = [
-            replace(area, created_ms=record.checked_ms.get(str(area.id), area.created_ms)) for area in areas
+    def _rebuild_record(self) -> None:
+        """Someone deleted it. What looks like our outlines has no known past, so it is kept, and is no label."""
+        self.record.predictions = [
+            Prediction(found.shape, "", next(iter(found.terms)), found.user, False, "", State.TOUCHED, found.id)
+            for found in self.annotations.everything()
+            if not found.parent and len(found.terms) == 1 and looks_like_ours(found.shape)
         ]
+
+    def _read_checked(self) -> None:
+        """The server does not say when an older annotation, such as a suggested field, got the checked term.
+
+        If it did not have it at our last look, it got it after all that was there then. Review changes no time.
+        """
+        record = self.record
+        areas = [area for area in self.annotations.with_terms(self._checked_terms) if area.shape.area]
+        keys = [str(area.parent or area.id) for area in areas]
+        record.checked_ms = {
+            key: record.checked_ms.get(key, max(area.created_ms, record.seen_ms))
+            for key, area in zip(keys, areas, strict=True)
+        }
+        record.seen_ms = max([record.seen_ms, *(found.created_ms for found in self.on_server.values())])
+        self.checked = [replace(area, created_ms=record.checked_ms[key]) for key, area in zip(keys, areas, strict=True)]
+
+    def _judge_missing(self, missing: Sequence[Prediction]) -> None:
+        """Deleting single nuclei says that they are false. Deleting all in an area only tidies it."""
+        from scipy.spatial import KDTree  # slow to import, and seldom needed
+
+        # Where a listing shows terms, a legacy server leaves out an annotation whose last term was removed.
+        still_there = {
+            found.id for user in {one.user for one in missing} for found in self._layer(user, with_terms=False)
+        }
+        for one in missing:
+            one.state = State.TOUCHED if one.id in still_there else State.DELETED
+        nuclei, judged = [one for one in self.record.predictions if one.is_nucleus], set(missing)
+        if not nuclei:
+            return
+        xy = shapely.get_coordinates(shapely.centroid([one.shape for one in nuclei]))
+        _, nearest = KDTree(xy).query(xy, range(1, min(_NEIGHBOURS, len(nuclei)) + 1))
+        swept = np.array([one.state in GONE for one in nuclei])[nearest].mean(axis=1) >= _CLEARED_SHARE
+        for one, beside_a_sweep in zip(nuclei, swept[nearest].any(axis=1), strict=True):
+            if beside_a_sweep and one in judged and one.state is State.DELETED:
+                one.state = State.CLEARED
 
     def _adopt_unconfirmed(self) -> None:
         """Find by their outline the uploads whose ids never came back, and forget those that did not arrive.
 
         One that timed out can still arrive after it was sent again, so copies of confirmed ones are adopted too.
         """
-        record, strangers = self.record, self.unrecorded()
+        record, recorded = self.record, {one.id for one in self.record.predictions}
+        strangers = [found for found in self.on_server.values() if found.id not in recorded]
         sent = {(one.user, one.key): one for one in record.predictions} if strangers else {}
         unconfirmed = [one for one in record.predictions if one.id is None]
         record.predictions = [one for one in record.predictions if one.id is not None]

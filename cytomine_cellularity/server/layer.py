@@ -10,7 +10,7 @@ import shapely
 from ..parallel import ordered_map
 from .connection import PassingError, ServerError
 from .history import History, is_edited
-from .record import Prediction, State, shape_key
+from .record import GONE, Prediction, State
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,6 @@ class Layer:
         def attempt() -> None:
             for _ in range(_MOST_ROUNDS):
                 self._history.refresh()
-                self._claim_forgotten(wanted)
                 stale, missing = self._plan(wanted, mpp)
                 if stale:  # first, since it may show that a place is taken by a person's work
                     self._retire(stale)
@@ -52,16 +51,6 @@ class Layer:
         if self._undeletable:
             log.warning("%d outdated nuclei stay: this account may not delete them.", len(self._undeletable))
 
-    def _claim_forgotten(self, wanted: Sequence[Prediction]) -> None:
-        """Our outlines whose record was deleted. Their past is unknown, so they are kept, and are no labels."""
-        by_key = {one.key: one for one in wanted}
-        for found in self._history.unrecorded():
-            if twin := by_key.get(shape_key(found.shape)):
-                term = next(iter(found.terms)) if len(found.terms) == 1 else twin.term
-                self._record.predictions.append(
-                    replace(twin, id=found.id, user=found.user, term=term, state=State.TOUCHED)
-                )
-
     def _plan(self, wanted: Sequence[Prediction], mpp: float) -> tuple[list[Prediction], list[Prediction]]:
         """The untouched predictions to delete, and the wanted ones to upload."""
         lacking, stale = {(one.key, one.term): one for one in wanted}, []
@@ -76,7 +65,7 @@ class Layer:
             elif not frozen and one.id not in self._undeletable:
                 stale.append(one)
 
-        taken, theirs = set(), [one for one in self._record.predictions if one.state in (State.TOUCHED, State.DELETED)]
+        taken, theirs = set(), [one for one in self._record.predictions if one.state in (State.TOUCHED, *GONE)]
         for is_nucleus in (True, False):
             ours, kept = ([one for one in group if one.is_nucleus == is_nucleus] for group in (wanted, theirs))
             if ours and kept:

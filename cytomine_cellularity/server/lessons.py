@@ -1,5 +1,6 @@
 """Reads people's labels and corrections from an image, however its generation of Cytomine delivers them."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -12,12 +13,10 @@ from .annotations import Annotation, ImageAnnotations
 from .connection import Connection, Json
 from .history import History
 from .metadata import Domain
-from .properties import MODEL
 from .record import Prediction, Record, State, shape_key
 from .terms import Terms
 
 _UNKNOWN = "unattributed"  # the server does not say who reshaped or deleted an annotation
-_MOST_DELETED = 0.5  # beyond this share someone was clearing the layer, not judging nuclei
 
 
 def drawn_regions(history: History, terms: Terms) -> list[tuple[Region, Annotation]]:
@@ -41,57 +40,74 @@ class LessonReader:
     users: Collection[int]  # whose labels count, besides the review layer; none means everyone's
 
     def read(self, image: Json) -> Lesson:
-        domain = Domain.of(self.connection, image)
-        record, properties = Record.load(domain), _properties(domain)
-        if MODEL in properties and not record.exists:
-            raise CellularityError(
-                "Its cellularity-record file was deleted, so predictions cannot be told from people's labels. "
-                "Run predict on it again with the same model and account."
-            )
-        history = History(ImageAnnotations(self.connection, image), record, self.terms.ids["checked"])
-        regions = drawn_regions(history, self.terms)
-        values: dict[str | None, Mapping[str, str]] = {None: properties}
-        values |= {region.name: _properties(drawn.domain) for region, drawn in regions if region.kind == "roi"}
-        return Lesson([*self._implied(history), *self._given(history)], [region for region, _ in regions], values)
-
-    def _given(self, history: History) -> Iterator[Mark]:
-        """Terms that people put on drawings, on predictions and in review."""
-        sent = {one.id: one for one in history.record.predictions}
-        listed = history.annotations.with_terms(list(self.classes), originals=True)
+        annotations, domain = ImageAnnotations(self.connection, image), Domain.of(self.connection, image)
+        record = Record.load(domain)
+        on_their_way = {(one.user, one.key) for one in record.predictions if one.id is None}
+        history, listed = History(annotations, record, self.terms.ids["checked"]), annotations.everything()
+        if not record.is_latest():
+            raise CellularityError("It is being analysed right now. Train again when that has finished.")
+        sent = {one.id: one for one in record.predictions}
+        if on_their_way:  # some may have arrived since the history was read
+            listed = [one for one in listed if one.id in sent or (one.user, shape_key(one.shape)) not in on_their_way]
         by_id = history.on_server | {found.id: found for found in listed}
-        for found in listed:
-            link, terms = history.annotations.link(found.id), found.terms.keys() & self.classes.keys()
-            if found.parent:
-                # The current core adds a reviewer's term to the original's, where earlier ones replace them.
-                inherited = by_id[found.parent].terms.keys() if found.parent in by_id else set()
-                predicted = {sent[found.parent].term} if found.parent in sent else set()
-                yield from self._mark(
-                    found, terms - inherited or terms - predicted or terms, found.user, Rank.REVIEWED, link
-                )
-                continue
-            given = {(user, term) for term in terms for user in found.terms[term] or {found.user}}
-            if found.id in sent:
-                given.discard((sent[found.id].user, sent[found.id].term))
-            for user in sorted({user for user, _ in given}):
-                if not self.users or user in self.users:
-                    yield from self._mark(
-                        found, {term for giver, term in given if giver == user}, user, Rank.DRAWN, link
-                    )
+
+        regions = drawn_regions(history, self.terms)
+        values: dict[str | None, Mapping[str, str]] = {None: _properties(domain)}
+        for region, drawn in regions:
+            if region.kind == "roi":
+                original = _properties(by_id[drawn.parent].domain) if drawn.parent in by_id else {}
+                values[region.name] = original | _properties(drawn.domain)
+        given = (
+            mark
+            for found in listed
+            for mark in self._given(
+                found, by_id.get(found.parent or 0), sent.get(found.parent or found.id), annotations.link(found.id)
+            )
+        )
+        known = {*self.classes, *(term for ids in self.terms.ids.values() for term in ids)}
+        unused = Counter(
+            f'Annotations whose term "{self.terms.names.get(term, term)}" names no class (see --label)'
+            for found in listed
+            for term in found.terms.keys() - known
+        )
+        unused["Predictions deleted along with those around them"] = sum(
+            one.state is State.CLEARED for one in sent.values()
+        )
+        return Lesson([*self._implied(history), *given], [region for region, _ in regions], values, unused)
+
+    def _given(
+        self, found: Annotation, original: Annotation | None, sent: Prediction | None, link: str
+    ) -> Iterator[Mark]:
+        """Terms that people put on a drawing, on a prediction or in review."""
+        if found.parent:
+            # The current core adds a reviewer's term to the original's, where earlier ones replace them.
+            terms = set(found.terms)
+            own = terms - set(original.terms if original else ()) or terms - {sent.term if sent else None} or terms
+            yield from self._mark(found, own, found.user, Rank.REVIEWED, link)
+            return
+        given = {(user, term) for term, users in found.terms.items() for user in users or {found.user}}
+        if sent:
+            given.discard((sent.user, sent.term))
+        for user in sorted({user for user, _ in given}):
+            if not self.users or user in self.users:
+                yield from self._mark(found, {term for giver, term in given if giver == user}, user, Rank.DRAWN, link)
 
     def _mark(self, found: Annotation, terms: set[int], user: int, rank: Rank, link: str) -> Iterator[Mark]:
-        """None if one person's terms contradict each other."""
-        if terms and (classes := reduce(frozenset.__and__, (self.classes[term] for term in terms))):
+        """None if one person's terms name no class, or contradict each other."""
+        meanings = [self.classes[term] for term in terms if term in self.classes]
+        if meanings and (classes := reduce(frozenset.__and__, meanings)):
             yield Mark(found.shape, classes, self._name(user), rank, link)
 
     def _implied(self, history: History) -> Iterator[Mark]:
         """Predictions that people checked, reshaped or deleted. A note or a tag says nothing of the class."""
         nuclei = sorted((one for one in history.record.predictions if one.is_nucleus), key=lambda one: one.id or 0)
         deleted = [one for one in nuclei if one.state is State.DELETED]
-        if not self.users and len(deleted) <= _MOST_DELETED * len(nuclei):
+        if not self.users:
             yield from (Mark(one.shape, frozenset({FALSE_NUCLEUS}), _UNKNOWN, Rank.IMPLIED) for one in deleted)
         for one in nuclei:
             found = history.on_server.get(one.id or 0)
-            if one.state is State.TOUCHED and found and found.terms.keys() == {one.term} and one.term in self.classes:
+            standing = found and not found.reviewed and found.terms.keys() == {one.term}
+            if found and standing and one.state is State.TOUCHED and one.term in self.classes:
                 for who in self._confirmers(one, found, history):
                     yield Mark(found.shape, self.classes[one.term], who, Rank.IMPLIED)
 

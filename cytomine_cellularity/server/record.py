@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from shapely import Geometry
 
 from ..errors import CellularityError
+from ..nuclei.peaks import RAYS
 from .connection import Json
 from .metadata import Domain, read_file
 
@@ -26,12 +27,22 @@ class State(StrEnum):
     UNTOUCHED = "untouched"
     RETIRING = "retiring"  # about to be deleted by us, so its absence is no person's decision
     TOUCHED = "touched"  # a person's work from then on
-    DELETED = "deleted"  # by a person
+    DELETED = "deleted"  # by a person, as a false nucleus
+    CLEARED = "cleared"  # by a person, along with those around it
+
+
+GONE = (State.DELETED, State.CLEARED)
 
 
 def shape_key(shape: Geometry) -> bytes:
     """Equal for the same outline, wherever it starts and whichever way it runs."""
     return bytes(np.rint(shapely.get_coordinates(shapely.normalize(shape)) / _GRID_PX).astype(np.int64).tobytes())
+
+
+def looks_like_ours(shape: Geometry) -> bool:
+    """A drawing by hand does not have its few vertices all on our grid."""
+    xy = shapely.get_coordinates(shape)
+    return isinstance(shape, shapely.Polygon) and RAYS / 2 < len(xy) <= RAYS + 1 and not (xy % _GRID_PX).any()
 
 
 def ready_to_send(outlines: NDArray[np.object_]) -> NDArray[np.object_]:
@@ -67,8 +78,9 @@ class Record:
     predictions: list[Prediction] = field(default_factory=list)
     finished: Json | None = None  # the fingerprint and result of the last run, once all of it is on the server
     scored_regions: list[int] = field(default_factory=list)  # annotations that may carry our properties
-    checked_ms: dict[str, float] = field(default_factory=dict)  # when our suggestions, by id, became checked regions
-    _file_ids: list[int] = field(default_factory=list)
+    checked_ms: dict[str, float] = field(default_factory=dict)  # since when each checked region, by id, has been one
+    seen_ms: float = 0  # the newest annotation at our last look
+    versions: list[int] = field(default_factory=list)  # the attached files that it was read from
 
     @classmethod
     def load(cls, image: Domain) -> "Record":
@@ -84,13 +96,13 @@ class Record:
             record.finished = stored["finished"]
             record.scored_regions = sorted({*record.scored_regions, *stored["scored_regions"]})
             record.checked_ms |= stored["checked_ms"]
-            record._file_ids.append(file["id"])
+            record.seen_ms = max(record.seen_ms, stored["seen_ms"])
+            record.versions.append(file["id"])
         record.predictions = list(merged.values())
         return record
 
-    @property
-    def exists(self) -> bool:
-        return bool(self._file_ids)
+    def is_latest(self) -> bool:
+        return [file["id"] for file in self.image.files(_FILE)] == self.versions
 
     def save(self) -> None:
         """Replaces only the versions that were read, so what another job wrote meanwhile is not lost."""
@@ -102,9 +114,10 @@ class Record:
             "finished": self.finished,
             "scored_regions": self.scored_regions,
             "checked_ms": self.checked_ms,
+            "seen_ms": self.seen_ms,
         }
         content = gzip.compress(json.dumps(stored).encode(), compresslevel=3, mtime=0)
-        self._file_ids = [self.image.attach(_FILE, content, replacing=self._file_ids)]
+        self.versions = [self.image.attach(_FILE, content, replacing=self.versions)]
 
 
 def _parse(content: bytes, filename: str) -> Json:

@@ -31,7 +31,7 @@ class Terms:
         for role, concepts in _ROLES.items():
             if not self.ids[role]:
                 self.ids[role] = [term for concept in concepts for term in _named(terms, concept)]
-        self._names = {term["id"]: term["name"] for term in terms}
+        self.names = {term["id"]: term["name"] for term in terms}
         if shared := set(self.ids["roi"]) & set(self.ids["exclude"]):
             raise CellularityError(f"Term {min(shared)} cannot mark both regions to analyse and areas to exclude.")
 
@@ -41,7 +41,7 @@ class Terms:
         for label, classes in LABEL_CLASSES.items():
             meanings |= {term: meanings.get(term, frozenset()) | set(classes) for term in self.ids[label]}
         for name, label in labels.items():
-            named = [term for term, title in self._names.items() if title.strip().casefold() == name]
+            named = [term for term, title in self.names.items() if title.strip().casefold() == name]
             if not named or label not in (*LABEL_CLASSES, "skip"):
                 raise CellularityError(
                     f'--label "{name}={label}" must name a term of the project, and a class or skip.'

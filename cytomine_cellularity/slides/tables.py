@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ def read_table(path: Path, required: Sequence[str]) -> list[Row]:
         )
     except (OSError, ValueError, csv.Error) as error:
         raise CellularityError(f"{path} cannot be read as a UTF-8 CSV table: {error}") from error
-    first, *rows = ([cell.strip() for cell in row] for row in table.fillna("").to_numpy())
+    first, *rows = ([unicodedata.normalize("NFC", cell.strip()) for cell in row] for row in table.fillna("").to_numpy())
     headings = [heading.casefold() for heading in first]
     if not set(required) <= set(headings):
         raise CellularityError(f"{path} needs the columns {', '.join(required)}. Its first row has: {first}")
@@ -36,7 +37,7 @@ def rows_by_image(rows: Sequence[Row], path: Path, images: Sequence[Path]) -> di
     named: defaultdict[object, set[Path]] = defaultdict(set)
     for image in images:
         for name in (image.resolve(), str(image), image.name, image.stem):
-            named[name].add(image)
+            named[unicodedata.normalize("NFC", name) if isinstance(name, str) else name].add(image)
     meant = {name: named[name] or named[(path.parent / name).resolve()] for name in {row["image"] for row in rows}}
     found: dict[Path, list[Row]] = {image: [] for image in images}
     for row in rows:
@@ -55,5 +56,5 @@ def number_in(row: Row, column: str, path: Path) -> float:
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise CellularityError(f'{path}: a {column} of {row["image"]} is "{text}". Write a plain number, like 12.5.')
+        raise CellularityError(f'{path}: {row["image"]} has {column} "{text}". Write a plain number, like 12.5.')
     return number

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import shapely
@@ -35,40 +35,48 @@ from .scan import Effort, Scanner, owned
 
 log = logging.getLogger(__name__)
 
+Outcome = TypeVar("Outcome")
 _TILE_PX = 512  # labels are scattered, and a small tile shrinks closer to them
 _READING_SHARE = 0.7  # of the progress; the rest is fitting
 
 
 @dataclass(frozen=True)
 class TrainingImage:
-    key: str  # stored in the model, so on a server it is the id and not the name
+    key: str  # stored in the model, which may travel, so never the name
     name: str
     read_lesson: Callable[[], Lesson]
     open: Callable[[], AbstractContextManager[tuple[Slide, PixelSize]]]
 
 
 def train(images: Sequence[TrainingImage], old: Model, effort: Effort, who: str, progress: Progress) -> Training:
-    """The new model starts from the shipped part of `old`, and learns all labels afresh."""
-    lessons: dict[TrainingImage, Lesson] = {}
-    labelled: dict[TrainingImage, tuple[Examples, Labels]] = {}
+    """The new model starts from the shipped part of `old`, and keeps its labels only for images not read here."""
     failures: dict[str, str] = {}
-    for done, image in enumerate(images):
-        progress(_READING_SHARE * done / len(images), f"Reading the labels of {image.name}")
-        try:
-            lesson = image.read_lesson()
-            if lesson.marks:
-                labelled[image] = _label_image(image, lesson, old, replace(effort, tile_px=_TILE_PX))
-            lessons[image] = lesson
-        except CellularityError as error:
-            failures[image.name] = str(error)
-            log.error("%s failed: %s", image.name, error)
 
-    examples = Examples.joined([old.examples[:0], *(found for found, _ in labelled.values())])
-    scores = read_scores(
-        {(image, area): values for image, one in lessons.items() for area, values in one.values.items()}
-    )
-    if not len(examples) and not scores:
-        raise CellularityError(_nothing_to_learn(sum(len(one.marks) for one in lessons.values()), failures))
+    def each(
+        chosen: Sequence[TrainingImage], work: Callable[[TrainingImage], Outcome], start: float, end: float
+    ) -> dict[TrainingImage, Outcome]:
+        outcomes = {}
+        for done, image in enumerate(chosen):
+            progress(start + (end - start) * done / len(chosen), f"Reading {image.name}")
+            try:
+                outcomes[image] = work(image)
+            except CellularityError as error:
+                failures[image.name] = str(error)
+                log.error("%s failed: %s", image.name, error)
+        return outcomes
+
+    lessons = each(images, lambda image: image.read_lesson(), 0, 0.1)
+    values = {(image, area): found for image, lesson in lessons.items() for area, found in lesson.values.items()}
+    scores = read_scores(values, lambda key: key[0].name + (f", region {key[1]}" if key[1] else ""))
+    marked, fine = [image for image, lesson in lessons.items() if lesson.marks], replace(effort, tile_px=_TILE_PX)
+    labelled = each(marked, lambda image: _label_image(image, lessons[image], old, fine), 0.1, _READING_SHARE)
+    left_out = _left_out(list(lessons.values()), [labels for _, labels in labelled.values()])
+    if not any(len(found) for found, _ in labelled.values()) and not scores:
+        reasons = [*left_out, *(f"{name}: {reason}" for name, reason in failures.items())]
+        raise CellularityError("\n".join(["No labels or scores were found, so there is nothing to learn.", *reasons]))
+
+    kept = old.examples[~np.isin(old.examples.image, [image.key for image in lessons if image.name not in failures])]
+    examples = Examples.joined([kept, *(found for found, _ in labelled.values())])
     patients = {image.key: lesson.patient for image, lesson in lessons.items()}
     counts = label_counts(examples.allowed)
 
@@ -102,14 +110,15 @@ def train(images: Sequence[TrainingImage], old: Model, effort: Effort, who: str,
         validation=figures | {"checks": [asdict(check) for check in found_checks]},
         origin=origin,
     )
-    notes = _notes([labels for _, labels in labelled.values()], calibrations, old, new)
+    notes = [f"Labels on other images, kept from the old model: {len(kept):,}."] if len(kept) else []
+    notes += left_out + _calibration_notes(calibrations, old, new)
     return Training(new, old, found_checks, validation, calibrations, *agreement(votes), notes, failures)
 
 
 def check_all_used(training: Training) -> None:
     if training.failures:
         reasons = "".join(f"\n{name}: {reason}" for name, reason in training.failures.items())
-        raise CellularityError(f"The model was trained without {len(training.failures)} images that failed.{reasons}")
+        raise CellularityError(f"The model was trained without the images that failed.{reasons}")
 
 
 def _label_image(image: TrainingImage, lesson: Lesson, old: Model, effort: Effort) -> tuple[Examples, Labels]:
@@ -171,23 +180,17 @@ def _scored_areas(
     return areas
 
 
-def _nothing_to_learn(marks: int, failures: Mapping[str, str]) -> str:
-    why = (
-        f"None of the {marks} labels lies on a nucleus, or all are ties."
-        if marks
-        else "No labels or scores were found."
+def _left_out(lessons: Sequence[Lesson], labelled: Sequence[Labels]) -> list[str]:
+    counts = sum((Counter(lesson.left_out) for lesson in lessons), Counter[str]())
+    counts["Points and outlines that are excluded, or have no nucleus within 5 µm"] = sum(
+        one.unmatched for one in labelled
     )
-    return f"There is nothing to learn from. {why}" + "".join(f"\n{name}: {text}" for name, text in failures.items())
+    counts["Nuclei on which people are evenly split"] = sum(one.ties for one in labelled)
+    return [f"{what}: {count:,} left out." for what, count in counts.items() if count]
 
 
-def _notes(labelled: Sequence[Labels], calibrations: Mapping[str, Calibration], old: Model, new: Model) -> list[str]:
+def _calibration_notes(calibrations: Mapping[str, Calibration], old: Model, new: Model) -> list[str]:
     notes = []
-    if unmatched := sum(labels.unmatched for labels in labelled):
-        notes.append(
-            f"{unmatched:,} points and outlines have no nucleus within 5 µm, or are excluded, and were left out."
-        )
-    if ties := sum(labels.ties for labels in labelled):
-        notes.append(f"{ties:,} nuclei were left out because people are evenly split on them.")
     for kind, one in calibrations.items():
         if not one.held_out_by:
             notes.append(

@@ -1,6 +1,8 @@
 """`train` on local files."""
 
+import hashlib
 import logging
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,10 +31,15 @@ def train_files(images: LocalImages, old: Model, effort: Effort, out: Path, prog
     if bare := [path.name for path, lesson in lessons.items() if images.annotations and not lesson.marks]:
         log.warning("No labels were found for: %s", ", ".join(bare))
     names = [path.name for path in images.paths]
-    keys = names if len(set(names)) == len(names) else map(str, images.paths)
+    names = names if len(set(names)) == len(names) else list(map(str, images.paths))
     sources = [
-        TrainingImage(key, key, partial(lessons.__getitem__, path), partial(images.open, path))
-        for key, path in zip(keys, images.paths, strict=True)
+        TrainingImage(
+            hashlib.sha256(os.fsencode(name)).hexdigest()[:12],
+            name,
+            partial(lessons.__getitem__, path),
+            partial(images.open, path),
+        )
+        for name, path in zip(names, images.paths, strict=True)
     ]
     training = train(sources, old, effort, "", progress)
     training = replace(training, model=replace(training.model, title=out.stem))

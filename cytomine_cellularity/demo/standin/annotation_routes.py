@@ -38,15 +38,18 @@ def annotations(request: Request) -> Reply:
     if jobs_asked and kinds == ["UserAnnotation"]:
         kinds.append("AlgoAnnotation")
     view = shapely.box(*map(float, query["bbox"].split(","))) if "bbox" in query else None
+    groups = [group for group in _GROUPS if query.get(group, "").lower() == "true"] or ["showMeta", "showTerm"]
+    # Legacy only flags a removed term, and its join then drops an annotation that has no other.
+    hides_stripped = world.legacy and "showTerm" in groups
     found = [
-        _whole(one)
+        _whole(one | {"_terms": {term: by for term, by in one["_terms"].items() if not terms or term in terms}})
         for one in reversed(world.all(*kinds))
         if (not images or one["image"] in images)
         and (not users or one["user"] in users)
         and (not terms or terms & one["_terms"].keys())
+        and not (hides_stripped and one.get("_lost_a_term") and not one["_terms"])
         and (view is None or view.intersects(one["_shape"]))
     ]
-    groups = [group for group in _GROUPS if query.get(group, "").lower() == "true"] or ["showMeta", "showTerm"]
     keys = {"id", "class", *(key for group in groups for key in _GROUPS[group])}
     return collection(request, [{key: one[key] for key in keys & one.keys()} for one in found])
 
@@ -143,8 +146,10 @@ def add_annotation_term(request: Request, annotation_id: int, term_id: int) -> R
 
 @route("DELETE", "annotation/#/term/#.json")
 def remove_annotation_term(request: Request, annotation_id: int, term_id: int) -> Reply:
-    if not _editable(request, annotation_id)["_terms"].pop(term_id, None):
+    stored = _editable(request, annotation_id)
+    if not stored["_terms"].pop(term_id, None):
         raise RefusalError(404, "Annotation-Term not found")
+    stored["_lost_a_term"] = True
     return {"annotationterm": {"userannotation": annotation_id, "term": term_id}}
 
 
