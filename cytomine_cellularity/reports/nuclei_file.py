@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -41,8 +42,19 @@ def nuclei_batch(
     area_um2: NDArray[np.float64],
 ) -> pa.RecordBatch:
     polygons = shapely.polygons(np.rint(outline * _STEPS_PER_PX) / _STEPS_PER_PX)
-    columns = [centre[:, 0], centre[:, 1], labels, p_malignant, area_um2.astype(np.float32), shapely.to_wkb(polygons)]
-    return pa.record_batch(columns, schema=_SCHEMA)
+    columns = [centre[:, 0], centre[:, 1], [label.encode() for label in labels], p_malignant, area_um2]
+    return pa.RecordBatch.from_arrays(
+        list(map(_array, [*columns, shapely.to_wkb(polygons)], _SCHEMA.types)), schema=_SCHEMA
+    )
+
+
+def _array(values: Any, kind: pa.DataType) -> pa.Array:
+    """Like `pa.array`, which imports pandas: a third of a small picture's time, with every worker waiting."""
+    if pa.types.is_floating(kind):
+        buffers: list[Any] = [np.ascontiguousarray(values, f"f{kind.byte_width}")]
+    else:
+        buffers = [np.cumsum([0, *map(len, values)], dtype=np.int32), b"".join(values)]
+    return pa.Array.from_buffers(kind, len(values), [None, *map(pa.py_buffer, buffers)])
 
 
 class NucleiWriter:
