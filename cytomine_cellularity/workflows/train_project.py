@@ -81,13 +81,8 @@ def _publish(training: Training, store: ModelStore, job: Job) -> tuple[Training,
     elif default == number:
         outcome = f"Model {number} is already the project's default."
     else:
-        why = (
-            ""
-            if not training.is_better
-            else ", since images failed"
-            if rival
-            else ", since it was compared with another"
-        )
+        obstacle = ", since images failed" if rival else ", since it was compared with another"
+        why = obstacle if training.is_better else ""
         outcome = f"Model {number} is stored, but the default stays model {default}{why}."
     if number in store.models:
         outcome += f" It and its report are attached to {store.place(store.models[number].holder)}."
