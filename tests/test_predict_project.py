@@ -178,3 +178,12 @@ def test_a_blind_project_shows_no_real_name_and_no_key(legacy, tmp_path):
     written += repr(legacy.world.all("Job", "JobData", "Property")).encode()
     assert list(summary(tmp_path).index) == [str(legacy.image["baseImage"])]
     assert not [secret for secret in ("case 1", user["publicKey"], user["privateKey"]) if secret.encode() in written]
+
+
+def test_a_finished_images_files_are_downloaded_only_to_be_kept(spring, tmp_path):
+    spring.predict()
+    table = f"attachedfile/{spring.files()['nuclei']['id']}/download"
+    spring.predict()
+    assert spring.count("GET", table) == 0
+    spring.predict(out=tmp_path)
+    assert spring.count("GET", table) == 1

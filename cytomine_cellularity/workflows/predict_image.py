@@ -40,6 +40,7 @@ _ANALYSIS_SHARE = 0.8  # of an image's progress; the rest is publishing
 class ImagePredictor:
     project: Project
     max_annotations: int
+    keeps_files: bool  # if not, a finished image's files need not be downloaded
 
     def run(self, image: Json, name: str, folder: Path, on_progress: Callable[[float], None]) -> Result:
         """Leaves the nuclei and heat map in `folder` too. The image's status property says how it went."""
@@ -93,7 +94,7 @@ class ImagePredictor:
         return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:16]
 
     def _finished(self, record: Record, run: str, folder: Path) -> Result | None:
-        """The stored result, with its files put in `folder`, if this very run is complete on the server."""
+        """The stored result, if this very run is complete on the server. Files that are kept go in `folder`."""
         finished = record.finished
         if (
             not finished
@@ -102,8 +103,9 @@ class ImagePredictor:
             or not set(finished["files"].values()) <= {file["id"] for file in record.image.attachments()}
         ):
             return None
-        for name, stored in finished["files"].items():
-            (folder / name).write_bytes(read_file(self.project.connection, stored))
+        if self.keeps_files:
+            for name, stored in finished["files"].items():
+                (folder / name).write_bytes(read_file(self.project.connection, stored))
         return Result.from_json(finished["result"])
 
     def _predictions(

@@ -24,7 +24,7 @@ def predict_project(
     """Raises at the end if any image failed."""
     with running_job(connection, progress) as (job, report):
         project = Project(connection, inputs, effort)
-        predictor = ImagePredictor(project, max_annotations)
+        predictor = ImagePredictor(project, max_annotations, keeps_files=out is not None)
         tasks = [
             Task(
                 project.stem(image),
