@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..learning.classifier import Classifier, fit_classifier
-from ..learning.examples import Examples, Reference
+from ..learning.examples import Examples, Reference, is_right
 from ..learning.matching import match
 from ..learning.model import Model
 from ..nuclei.appearance import APPEARANCE_FEATURES
@@ -118,7 +118,7 @@ def _pooled(found: Sequence[_Found]) -> tuple[NDArray[np.float32], NDArray[np.bo
 
 def _reference(found: Sequence[_Found], rng: np.random.Generator) -> Reference:
     """Drawn by the weights that the classifier was fitted with, so that the sample itself needs none."""
-    columns = []
+    parts = []
     for set_aside, size in _REFERENCE_SIZES.items():
         group = [one for one in found if one.field.set_aside == set_aside]
         features, allowed, weight = _pooled(group)
@@ -126,15 +126,11 @@ def _reference(found: Sequence[_Found], rng: np.random.Generator) -> Reference:
             (one.field.dataset, one.field.patient) for one in group for _ in range((~one.allowed.all(axis=1)).sum())
         ]
         rows = np.sort(rng.choice(len(weight), min(size, len(weight)), replace=False, p=weight / weight.sum()))
-        columns.append(
-            (
-                features[rows].astype(np.float16),
-                allowed[rows],
-                *np.array(sources)[rows].T,
-                np.full(len(rows), set_aside),
-            )
+        dataset, patient = np.array(sources).T
+        parts.append(
+            Reference(features.astype(np.float16), allowed, dataset, patient, np.full(len(weight), set_aside))[rows]
         )
-    return Reference(*(np.concatenate(column) for column in zip(*columns, strict=True)))
+    return Reference.joined(parts)
 
 
 def _by_dataset(found: Sequence[_Found]) -> dict[str, list[_Found]]:
@@ -156,14 +152,9 @@ def _classification(found: Sequence[_Found], classifier: Classifier) -> dict[str
         features, allowed, _ = _pooled(group)
         if group[0].field.diagnosis:
             for diagnosis in ("benign", "malignant"):
-                calls = [
-                    classifier.probabilities(one.features).argmax(axis=1)
-                    for one in group
-                    if one.field.diagnosis == diagnosis
-                ]
+                calls = [classifier.calls(one.features) for one in group if one.field.diagnosis == diagnosis]
                 figures[f"{name}.{diagnosis}_purity"] = float(np.mean([np.mean(call == MALIGNANT) for call in calls]))
         elif len(features):
             allowed[:, _EPITHELIAL] = allowed[:, _EPITHELIAL].any(axis=1, keepdims=True)
-            called = classifier.probabilities(features).argmax(axis=1)
-            figures[f"{name}.accuracy_3_classes"] = float(allowed[np.arange(len(called)), called].mean())
+            figures[f"{name}.accuracy_3_classes"] = float(is_right(allowed, classifier.calls(features)).mean())
     return figures

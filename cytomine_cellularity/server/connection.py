@@ -160,9 +160,8 @@ class Connection:
                 if error.status not in (302, 401, 403):
                     raise ServerError(f"No Cytomine answers at {self.address}. {error}") from error
             else:
-                return {
-                    key: user.get(key) for key in ("id", "algo", "job", "username", "humanUsername")
-                }  # the whole reply holds the keys
+                # Not the whole reply, which holds the keys.
+                return {key: user.get(key) for key in ("id", "algo", "job", "username", "humanUsername")}
         raise ServerError(f"{self.address} does not accept these keys. Copy them from your account page. {refusal}")
 
     def _send(self, method: str, path: str, call: Callable[..., requests.Response], *more: Any) -> requests.Response:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 
 from ..errors import CellularityError
 from ..learning.model import Model, load_model, parse_model
 from ..parallel import ordered_map
-from .connection import Connection, Json, ServerError
+from .connection import Connection, Json, Outcome, ServerError
 from .metadata import Domain, read_file
 
 DEFAULT = "cellularity_default_model"
@@ -70,7 +70,8 @@ class ModelStore:
         """Returns where it was written."""
         self.load(number)  # a damaged one would stop every prediction
         value = f"{number} (set by {self._connection.person}, {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC)"
-        return self._write(lambda holder: holder.set_properties({DEFAULT: value}))
+        place, _ = self._write(lambda holder: holder.set_properties({DEFAULT: value}))
+        return place
 
     def add(self, model: Model) -> tuple[int, Model]:
         """Store it under the next number, unless it is the latest one again. Returns it as stored."""
@@ -79,31 +80,30 @@ class ModelStore:
             if (latest := self.load(number)).digest == model.digest:
                 return number, latest
         while True:
-            number, ours = number + 1, []
+            number += 1
             numbered = replace(model, title=f"model-{number}")
-            name, content = f"{numbered.title}.npz", numbered.to_bytes()
-            self._write(lambda holder: ours.append(holder.attach(name, content, replacing=())))  # noqa: B023
+            _, file_id = self._write(
+                partial(Domain.attach, name=f"{numbered.title}.npz", content=numbered.to_bytes(), replacing=())
+            )
             del self.models
-            if self.models[number].file_id == ours[0]:
+            if self.models[number].file_id == file_id:
                 return number, numbered
-            self._connection.delete(f"attachedfile/{ours[0]}.json")  # another training took the number first
+            self._connection.delete(f"attachedfile/{file_id}.json")  # another training took the number first
 
-    def attach(self, name: str, content: bytes) -> str:
-        """Returns where it went."""
-        return self._write(lambda holder: holder.attach(name, content))
+    def attach(self, name: str, content: bytes) -> None:
+        self._write(lambda holder: holder.attach(name, content))
 
     def place(self, holder: Domain) -> str:
         return "the project" if holder == self._holders[0] else f"image {holder.id}"
 
-    def _write(self, write: Callable[[Domain], object]) -> str:
+    def _write(self, write: Callable[[Domain], Outcome]) -> tuple[str, Outcome]:
+        """Try it on each holder until one allows it. Returns that place, and what `write` returned."""
         for holder in self._holders:
             try:
-                write(holder)
+                return self.place(holder), write(holder)
             except ServerError as error:
                 if error.status != 403:
                     raise
-            else:
-                return self.place(holder)
         raise NoPlaceError("This account may write neither to the project nor to any of its images. Ask a manager.")
 
     def _choices(self) -> str:

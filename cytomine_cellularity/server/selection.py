@@ -29,8 +29,8 @@ def choose_nuclei(
 ) -> NDArray[np.bool_]:
     """All of them up to `cap`. Above it, whole fields: scattered nuclei would look like a detector that misses most.
 
-    Those in `first` are always chosen. Then the regions take turns,
-    and each takes its field that lies furthest from those already chosen.
+    Those in `first` are always chosen. Then the regions take turns, each taking its field that lies furthest
+    from those already chosen.
     """
     if len(xy) <= cap or not cap:
         return np.full(len(xy), cap > 0)

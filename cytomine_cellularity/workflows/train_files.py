@@ -10,8 +10,7 @@ from pathlib import Path
 from ..learning.label_files import lesson_from
 from ..learning.model import Model
 from ..learning.training import Training
-from ..reports.folder import write_whole
-from ..reports.training import training_report
+from ..reports.training import write_training
 from .batch import Progress
 from .local_images import LocalImages
 from .scan import Effort
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def train_files(images: LocalImages, old: Model, effort: Effort, out: Path, progress: Progress) -> Training:
     """Writes the model whether or not it is better, and its report beside it."""
-    out.parent.mkdir(parents=True, exist_ok=True)
+    out.parent.mkdir(parents=True, exist_ok=True)  # a path that cannot be made fails before the work
     # Read before any pixel, so that a class without a meaning stops the run and cannot just thin out the labels.
     lessons = {
         path: lesson_from(images.annotations.of(path) if images.annotations else [], images.entries[path].values)
@@ -44,9 +43,7 @@ def train_files(images: LocalImages, old: Model, effort: Effort, out: Path, prog
     training = train(sources, old, effort, "", progress)
     training = replace(training, model=replace(training.model, title=out.stem))
     outcome = f"{training.model.name} is {'' if training.is_better else 'not '}recommended over {old.name}."
-    report = out.with_name(f"{out.name}.html")
-    write_whole(out, training.model.to_bytes())
-    write_whole(report, training_report(training, outcome))
+    report = write_training(training, outcome, out)
     log.info("%s\nWrote %s, and its report %s", training.summary(outcome), out, report)
     check_all_used(training)
     return training

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from ..errors import CellularityError
 from ..learning.training import Training
-from ..reports.folder import write_whole
-from ..reports.training import training_report
+from ..reports.training import training_report, write_training
 from ..server.connection import Connection, Json
 from ..server.job import Job
 from ..server.lessons import LessonReader
@@ -58,9 +57,7 @@ def train_project(
             outcome = f"This account may not store models in the project, so the model is {place}."
             job.attach("training.html", training_report(training, outcome))
         if out:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(out, training.model.to_bytes())
-            write_whole(out.with_name(f"{out.name}.html"), training_report(training, outcome))
+            write_training(training, outcome, out)
         log.info("%s", training.summary(outcome))
         check_all_used(training)
         job.succeed(f"{outcome} {training.reasons}")
