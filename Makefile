@@ -12,7 +12,7 @@ test: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto
 
 descriptor.json: $(VENV)/installed
 	$(BIN)/python -m cytomine_cellularity.cli.descriptor > $@

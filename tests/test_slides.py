@@ -103,7 +103,7 @@ def test_every_searched_point_has_one_owner(seed):
     frame = Box(0, 0, *rng.integers(300, 3000, 2).tolist())
     blobs = shapely.buffer(shapely.points(rng.random((8, 2)) * frame[2:]), rng.uniform(5, 400, 8))
     searched = shapely.union_all(blobs).intersection(shapely.box(*frame))
-    cores = [shapely.box(*tile.core) for tile in plan_tiles(searched, [], frame, int(rng.integers(32, 900)))]
+    cores = [shapely.box(*tile.core) for tile in plan_tiles(searched, [], frame, int(rng.integers(32, 900)), 64)]
     assert shapely.union_all(cores).covers(searched)
     assert shapely.area(cores).sum() == shapely.union_all(cores).area
 

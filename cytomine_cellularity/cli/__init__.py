@@ -8,8 +8,11 @@ import click
 
 from .. import __version__
 from ..errors import CellularityError
-from .commands import job, models, predict, train
 from .demo import demo
+from .job import job
+from .models import models
+from .predict import predict
+from .train import train
 
 
 class _Program(click.Group):

@@ -166,7 +166,11 @@ TRAIN = [
         "File for the model; its report goes beside it. Optional with --project.",
         type=click.Path(dir_okay=False, path_type=Path),
     ),
-    Option("--method", "How nuclei are found.", type=click.Choice(["network"]), default="network", expose_value=False),
+    Option(
+        "--method",
+        "How nuclei are found and classified. By default as in the model in use.",
+        type=click.Choice(["network", "peikari", "azimi"]),
+    ),
 ]
 ANNOTATIONS = Option(
     "--annotations",

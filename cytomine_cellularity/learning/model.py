@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import CellularityError
 from ..nuclei.classes import CLASSES
 from ..nuclei.network import FEATURES_VERSION, Network
+from ..nuclei.table import Nuclei
 from ..slides.slide import Box
 from .classifier import Classifier
 from .examples import Examples, Reference
@@ -24,7 +26,7 @@ SHIPPED = Path(__file__).parent / "shipped.npz"
 @dataclass(frozen=True)
 class Model:
     title: str
-    network: Network
+    method: Network
     classifier: Classifier
     cell_margin_um: float  # how far a malignant cell reaches beyond its nucleus
     calibration: dict[str, list[float]]  # slope and intercept, for "purity" and "cellularity" if they have one
@@ -39,6 +41,10 @@ class Model:
         """What it writes for each of `CLASSES`."""
         return tuple("non-cancer" if self.two_class and name != "malignant" else name for name in CLASSES)
 
+    def classify(self, nuclei: Nuclei) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """For all nuclei of a window: each one's index in `CALLS`, and the probability of each class."""
+        return self.classifier.classify(nuclei.features)
+
     @property
     def name(self) -> str:
         return f"{self.title}-{self.digest}"
@@ -47,9 +53,9 @@ class Model:
     def digest(self) -> str:
         """Of all that decides a result: two models with one digest give the same numbers."""
         settings = json.dumps(
-            [self.network.threshold, self.cell_margin_um, self.calibration, self.labels], sort_keys=True
+            [self.method.threshold, self.cell_margin_um, self.calibration, self.labels], sort_keys=True
         )
-        parts = [self.network.trunk, self.network.heads, *(array.tobytes() for array in astuple(self.classifier))]
+        parts = [self.method.trunk, self.method.heads, *(array.tobytes() for array in astuple(self.classifier))]
         return hashlib.sha256(b"".join(parts) + settings.encode()).hexdigest()[:8]
 
     def to_bytes(self) -> bytes:
@@ -58,9 +64,9 @@ class Model:
             "method": "network",
             "features_version": FEATURES_VERSION,
             "classes": CLASSES,
-            "threshold": self.network.threshold,
+            "threshold": self.method.threshold,
         } | {key: getattr(self, key) for key in _HEADER_FIELDS}
-        blobs = {"header": json.dumps(header).encode(), "trunk": self.network.trunk, "heads": self.network.heads}
+        blobs = {"header": json.dumps(header).encode(), "trunk": self.method.trunk, "heads": self.method.heads}
         arrays: dict[str, Any] = {key: np.frombuffer(blob, np.uint8) for key, blob in blobs.items()}
         for part in _PARTS:
             arrays |= {f"{part}.{key}": array for key, array in asdict(getattr(self, part)).items()}
@@ -89,7 +95,7 @@ def parse_model(content: bytes, source: str) -> Model:
             header = json.loads(archive["header"].tobytes())
             _check_versions(header, source)
             model = Model(
-                network=Network(archive["trunk"].tobytes(), archive["heads"].tobytes(), float(header["threshold"])),
+                method=Network(archive["trunk"].tobytes(), archive["heads"].tobytes(), float(header["threshold"])),
                 **{
                     name: kind(*(archive[f"{name}.{part.name}"] for part in fields(kind)))
                     for name, kind in _PARTS.items()
@@ -114,9 +120,7 @@ def _check_versions(header: dict[str, Any], source: str) -> None:
 def _try_out(model: Model) -> None:
     """Parts that do not fit together fail here, and not halfway through a slide."""
     side = 32
-    blank = model.network.find_nuclei(
-        np.zeros((side, side, 3), np.uint8), Box(0, 0, side, side), np.full(2, 1.0 * side)
-    )
+    blank = model.method.find_nuclei(np.zeros((side, side, 3), np.uint8), Box(0, 0, side, side), np.full(2, 1.0 * side))
     probabilities = model.classifier.probabilities(np.ones((1, blank.features.shape[1]), np.float32))
     if probabilities.shape != (1, len(CLASSES)) or not np.isfinite(probabilities).all():
         raise ValueError("its classifier gives no probabilities")

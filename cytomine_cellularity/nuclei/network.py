@@ -29,6 +29,7 @@ class Network:
     trunk: bytes  # ONNX: pixels to a centre map and feature maps
     heads: bytes  # ONNX: feature maps and positions to shifts, radii and embeddings
     threshold: float  # the lowest peak of the centre map that is a nucleus
+    halo_px: int = 128  # as far as a nucleus and its class draw on their surroundings
 
     @cached_property
     def sessions(self) -> tuple[onnxruntime.InferenceSession, ...]:

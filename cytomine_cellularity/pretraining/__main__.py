@@ -46,7 +46,7 @@ def main(data: Path, out: Path, checkpoint: Path, steps: int, seed: int, threads
     }
     model = assemble_model(export_graphs(network), head, fields, origin)
     out.write_bytes(model.to_bytes())
-    click.echo(json.dumps({"model": model.name, "threshold": model.network.threshold} | model.validation, indent=1))
+    click.echo(json.dumps({"model": model.name, "threshold": model.method.threshold} | model.validation, indent=1))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from ..nuclei.table import Nuclei
 from ..slides.grid import BLOCK_PX, Grid
 from ..slides.local import ArraySlide
 from ..slides.slide import Box
-from ..slides.tiling import HALO_PX
 from .datasets import Field
 
 CELL_MARGIN_UM = 5.5
@@ -55,7 +54,7 @@ def assemble_model(graphs: tuple[bytes, bytes], head: Classifier, fields: list[F
     figures = _detection([one for one in checked if not one.field.diagnosis]) | _classification(checked, classifier)
     return Model(
         title="network",
-        network=Network(*graphs, threshold),
+        method=Network(*graphs, threshold),
         classifier=classifier,
         cell_margin_um=CELL_MARGIN_UM,
         calibration={},
@@ -69,7 +68,7 @@ def assemble_model(graphs: tuple[bytes, bytes], head: Classifier, fields: list[F
 
 def nuclei_of(network: Network, field: Field) -> Nuclei:
     grid = Grid(ArraySlide(field.rgb), (MPP, MPP), MPP)
-    window = Box(0, 0, *(np.ceil(grid.size / BLOCK_PX) * BLOCK_PX).astype(int).tolist()).grown(HALO_PX)
+    window = Box(0, 0, *(np.ceil(grid.size / BLOCK_PX) * BLOCK_PX).astype(int).tolist()).grown(network.halo_px)
     return network.find_nuclei(grid.read(window), window, grid.size)
 
 

@@ -11,7 +11,6 @@ from .grid import BLOCK_PX
 from .regions import polygons_of
 from .slide import Box
 
-HALO_PX = 128  # 64 gives the same nuclei in any tiling, but their classes draw on more
 # A nucleus belongs to the tile whose core holds its peak, but its centre may lie a little way from the peak.
 _CENTRE_SLACK_PX = 8
 
@@ -21,15 +20,14 @@ class Tile:
     """Cores never overlap. The shapes are this tile's own copies, since GEOS indexes cannot be shared by threads."""
 
     core: Box
+    window: Box  # the core and its halo
     searched: Geometry  # in and just around the core
     regions: dict[int, Geometry]  # the same for each region that reaches this tile, by its index
 
-    @property
-    def window(self) -> Box:
-        return self.core.grown(HALO_PX)
 
-
-def plan_tiles(searched: Geometry, regions: Sequence[Geometry], slide_box: Box, tile_px: int) -> list[Tile]:
+def plan_tiles(
+    searched: Geometry, regions: Sequence[Geometry], slide_box: Box, tile_px: int, halo_px: int
+) -> list[Tile]:
     """Row by row. A tile on glass is left out, and one at the edge of the tissue shrinks to it."""
     if searched.is_empty:
         return []
@@ -44,7 +42,8 @@ def plan_tiles(searched: Geometry, regions: Sequence[Geometry], slide_box: Box, 
             if piece.is_empty or min((core := _blocks(piece, slide_box).within(square)).width, core.height) <= 0:
                 continue
             parts = {int(index): polygons_of(regions[index].intersection(piece)) for index in tree.query(piece)}
-            tiles.append(Tile(core, piece, {index: part for index, part in parts.items() if not part.is_empty}))
+            reached = {index: part for index, part in parts.items() if not part.is_empty}
+            tiles.append(Tile(core, core.grown(halo_px), piece, reached))
     return tiles
 
 

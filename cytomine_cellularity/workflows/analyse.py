@@ -55,7 +55,7 @@ def analyse(
     on_progress: Callable[[float], None],
 ) -> Result:
     """Score a slide, and write its nuclei and heat map into `folder`. Any tile that fails fails the slide."""
-    scanner, slide_box = Scanner(slide, mpp, model.network, effort), slide.levels[0].box
+    scanner, slide_box = Scanner(slide, mpp, model.method, effort), slide.levels[0].box
     regions = clip_regions(regions, slide_box)
     side_px = int(np.clip(np.multiply(slide_box[2:], mpp).max() / CELL_UM, *_OVERVIEW_RANGE_PX))
     overview = pixels("The overview", lambda: slide.overview(side_px))
@@ -86,7 +86,7 @@ def analyse(
 
 
 def _analyse_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei) -> _TileOutcome:
-    classes, probabilities = model.classifier.classify(found.features)
+    classes, probabilities = model.classify(found)
     # Cells reach across seams, so the neighbours' nuclei in the halo are grown too.
     cells = cell_mask(found.outline[classes == MALIGNANT], tile.window, model.cell_margin_um / grid.mpp.mean())
 

@@ -55,7 +55,7 @@ class Scanner:
         searched, *regions = (
             shapely.transform(shape, lambda xy: xy / self.grid.scale) for shape in (searched, *regions)
         )
-        tiles = plan_tiles(searched, regions, self.box, self._effort.tile_px)
+        tiles = plan_tiles(searched, regions, self.box, self._effort.tile_px, self._network.halo_px)
         cores = threading.Semaphore(self._effort.workers)
 
         def work(tile: Tile) -> Outcome:

@@ -124,7 +124,7 @@ def check_all_used(training: Training) -> None:
 def _label_image(image: TrainingImage, lesson: Lesson, old: Model, effort: Effort) -> tuple[Examples, Labels]:
     """Reads only the tiles under the marks."""
     with image.open() as (slide, mpp):
-        slide_box, scanner = slide.levels[0].box, Scanner(slide, mpp, old.network, effort)
+        slide_box, scanner = slide.levels[0].box, Scanner(slide, mpp, old.method, effort)
         shapes = shapely.transform([mark.shape for mark in lesson.marks], lambda xy: xy * mpp)
         marks = Marks.sorted_by_size(
             [replace(mark, shape=shape) for mark, shape in zip(lesson.marks, shapes, strict=True)]
