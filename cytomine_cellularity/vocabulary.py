@@ -35,7 +35,16 @@ CONCEPTS = {
     "exclude": Concept("Exclude", "#b4b4b4", "excluded, exclusion, ignore"),
     "in situ": Concept("In situ", "#ff8000", "dcis, lcis, carcinoma in situ"),
     "checked": Concept("Checked", "#00c000", "verified"),
+    "dissect here": Concept("Dissect here", "#00a000", "dissection outline"),
+    "tumour hot spot": Concept("Tumour hot spot", "#00b8d0", "purity hot spot"),
+    "proposed bed": Concept("Proposed tumour bed", "#2040ff", "proposed tumor extent"),
+    "cellularity low": Concept("Cellularity low", "#ffe45a", "low cellularity"),
+    "cellularity medium": Concept("Cellularity medium", "#ff8c28", "medium cellularity"),
+    "cellularity high": Concept("Cellularity high", "#b4141e", "high cellularity"),
 }
+# Outlines that the program draws. They are no input until a person gives them another term.
+CONTOURS = ("cellularity low", "cellularity medium", "cellularity high")
+PROPOSALS = ("suggestion", "dissect here", "tumour hot spot", "proposed bed", *CONTOURS)
 
 
 def _plain(name: str) -> str:

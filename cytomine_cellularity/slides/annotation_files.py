@@ -13,7 +13,7 @@ import shapely.geometry
 from shapely import Geometry
 
 from ..errors import CellularityError
-from ..vocabulary import meaning_of
+from ..vocabulary import PROPOSALS, meaning_of
 from .regions import Region
 from .tables import number_in, read_table, rows_by_image
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _GEOJSON = (".geojson", ".json")
 _DETECTIONS = ("detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject")
-# In a file of regions, an area called tumour or in situ is one to analyse.
+# In a file of regions, an area called tumour is one to analyse.
 _REGION_KINDS = dict.fromkeys(("", "roi", "tumour bed", "malignant", "in situ"), "roi") | {
     "exclude": "exclude",
     "checked": "checked",
@@ -67,12 +67,12 @@ class AnnotationFiles:
     def regions_of(self, image: Path) -> list[Region]:
         regions = []
         for drawing in self.of(image):
-            if drawing.detection or drawing.meaning in ("skip", "suggestion"):
+            if drawing.detection or drawing.meaning in ("skip", *PROPOSALS):
                 continue
             if not drawing.label and shapely.get_dimensions(drawing.shape) < 2:
                 log.warning("%s is a line or point with no class, and is not taken as a region.", drawing.name)
             elif drawing.meaning in _REGION_KINDS:
-                regions.append(Region(drawing.name, _REGION_KINDS[drawing.meaning], drawing.shape))
+                regions.append(Region(drawing.name, _REGION_KINDS[drawing.meaning], drawing.shape, drawing.meaning))
             else:
                 raise unknown_class(drawing, "roi, exclude or skip")
         if not regions:

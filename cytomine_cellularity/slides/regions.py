@@ -15,6 +15,7 @@ class Region:
     name: str
     kind: str  # "roi", "exclude" or "checked"
     shape: Geometry
+    meaning: str = ""  # "tumour bed" and "in situ" say more of a region to analyse
 
 
 @dataclass(frozen=True)
