@@ -40,22 +40,32 @@ class Calibration:
     new_error: float | None = None
 
 
+def read_ratings(
+    values: Mapping[Key, Mapping[str, Any]], describe: Callable[[Key], str] = str
+) -> dict[Key, dict[str, dict[str, float]]]:
+    """Fractions by area, kind and rater, from properties called `score.<kind>.<rater>`. A blank is no score."""
+    by_rater: defaultdict[tuple[str, str, str], dict[Key, str]] = defaultdict(dict)
+    for area, properties in values.items():
+        for name, text in properties.items():
+            named = re.fullmatch(rf"score\.({'|'.join(KINDS)})(?:\.(.*))?", name.strip().casefold())
+            if named and text is not None and str(text).strip():
+                by_rater[named[0], named[1], named[2] or "unnamed rater"][area] = str(text).strip()
+    given: dict[Key, dict[str, dict[str, float]]] = {}
+    for (name, kind, rater), texts in by_rater.items():
+        cells = [(f"{describe(area)}: {name}", text) for area, text in texts.items()]
+        for area, score in zip(texts, _fractions(cells), strict=True):
+            given.setdefault(area, {}).setdefault(kind, {})[rater] = score
+    return given
+
+
 def read_scores(
     values: Mapping[Key, Mapping[str, Any]], describe: Callable[[Key], str] = str
 ) -> dict[Key, dict[str, float]]:
-    """The raters' mean of each kind, as a fraction, from properties called `score.<kind>.<rater>`."""
-    by_rater: defaultdict[tuple[str, str], dict[Key, str]] = defaultdict(dict)
-    for area, properties in values.items():
-        for name, text in properties.items():
-            named = re.fullmatch(rf"score\.({'|'.join(KINDS)})(\..*)?", name.strip().casefold())
-            if named and text is not None and str(text).strip():
-                by_rater[named[1], named[0]][area] = str(text).strip()
-    given: defaultdict[Key, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for (kind, name), texts in by_rater.items():
-        cells = [(f"{describe(area)}: {name}", text) for area, text in texts.items()]
-        for area, score in zip(texts, _fractions(cells), strict=True):
-            given[area][kind].append(score)
-    return {area: {kind: float(np.mean(scores)) for kind, scores in kinds.items()} for area, kinds in given.items()}
+    """The raters' mean of each kind."""
+    return {
+        area: {kind: float(np.mean(list(raters.values()))) for kind, raters in kinds.items()}
+        for area, kinds in read_ratings(values, describe).items()
+    }
 
 
 def _fractions(cells: Sequence[tuple[str, str]]) -> list[float]:
