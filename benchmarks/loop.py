@@ -15,11 +15,11 @@ import pandas as pd
 from loop_data import SmallField, unseen_fields
 from matplotlib.figure import Figure
 
-from cytomine_cellularity.learning.classifier import Classifier
-from cytomine_cellularity.learning.correction import fit_correction
+from cytomine_cellularity.learning.classifier import Caller
 from cytomine_cellularity.learning.examples import Examples, is_right
 from cytomine_cellularity.learning.model import Model, load_model
 from cytomine_cellularity.learning.suggestions import FieldSums, suggest
+from cytomine_cellularity.learning.validation import refitted
 
 BUDGETS = (0, 50, 100, 200, 300, 400, 500)
 FIELDS_A_ROUND = 4
@@ -44,13 +44,13 @@ def divide(fields: Sequence[SmallField], rng: np.random.Generator) -> tuple[list
     return pool, {name: Examples.joined(parts) for name, parts in scored.items()}
 
 
-def suggested(pool: Sequence[SmallField], classifier: Classifier) -> list[int]:
+def suggested(pool: Sequence[SmallField], classifier: Caller) -> list[int]:
     field = np.repeat([(index, 0) for index in range(len(pool))], [len(one.features) for one in pool], axis=0)
     features = np.vstack([one.features for one in pool])
     return suggest(FieldSums.of(field, features, classifier.probabilities(features)), FIELDS_A_ROUND)
 
 
-def play(pool: Sequence[SmallField], model: Model, rng: np.random.Generator | None) -> Iterator[tuple[int, Classifier]]:
+def play(pool: Sequence[SmallField], model: Model, rng: np.random.Generator | None) -> Iterator[tuple[int, Caller]]:
     """The classifier after each budget of labels. With `rng`, fields are chosen at random."""
     left, labelled, classifier = list(pool), model.examples, model.classifier
     for budget in BUDGETS:
@@ -60,8 +60,8 @@ def play(pool: Sequence[SmallField], model: Model, rng: np.random.Generator | No
             labelled = Examples.joined([labelled, *(left[row].examples for row in rows)])
             left = [field for row, field in enumerate(left) if row not in rows]
             if len(labelled) < budget:
-                classifier = fit_correction(model.classifier, model.reference, labelled)
-        classifier = fit_correction(model.classifier, model.reference, labelled[:budget])
+                classifier = refitted(model, labelled, {})
+        classifier = refitted(model, labelled[:budget], {})
         yield budget, classifier
 
 

@@ -13,7 +13,7 @@ from cytomine_cellularity.learning.examples import Examples
 from cytomine_cellularity.learning.matching import match
 from cytomine_cellularity.learning.model import Model
 from cytomine_cellularity.learning.suggestions import FIELD_UM
-from cytomine_cellularity.nuclei.network import MPP
+from cytomine_cellularity.nuclei.network import MPP, Network
 from cytomine_cellularity.pretraining.assemble import nuclei_of
 from cytomine_cellularity.pretraining.datasets import Field, read_fields
 
@@ -64,6 +64,7 @@ def _overlap(first: Field, second: Field) -> bool:
 def _cut(field: Field, model: Model) -> list[SmallField]:
     """Into squares of about the size that predict suggests."""
     start, size = field.labelled_box[:2], field.labelled_box[2:] - field.labelled_box[:2]
+    assert isinstance(model.method, Network)
     nuclei = nuclei_of(model.method, field)
     nuclei = nuclei[((nuclei.centre >= start) & (nuclei.centre < start + size)).all(axis=1)]
     allowed = np.ones((len(nuclei), field.allowed.shape[1]), bool)

@@ -22,11 +22,22 @@ def train(**given: Any) -> None:
 
             with closing(connect(given)) as connection:
                 users, labels = given["users"] or (), dict(given["labels"] or ())
-                train_project(connection, project_inputs(given), users, labels, effort(given), given["out"], progress)
+                train_project(
+                    connection,
+                    project_inputs(given),
+                    users,
+                    labels,
+                    effort(given),
+                    given["out"],
+                    progress,
+                    given["method"],
+                )
         else:
             from ..learning.model import load_model
             from ..workflows.train_files import train_files
 
             if not given["annotations"] and not given["manifest"]:
                 raise click.MissingParameter(param=options.ANNOTATIONS)
-            train_files(local_images(given), load_model(given["model"]), effort(given), given["out"], progress)
+            train_files(
+                local_images(given), load_model(given["model"]), effort(given), given["out"], progress, given["method"]
+            )

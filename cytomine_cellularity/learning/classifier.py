@@ -1,5 +1,6 @@
 """Turns features into classes. scikit-learn fits it; it predicts from its own arrays."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,20 @@ def _nothing() -> NDArray[np.float32]:
     return np.empty(0, np.float32)
 
 
+class Caller(ABC):
+    @abstractmethod
+    def classify(self, features: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """Each one's index in `CALLS`, and the probability of each class if it is a nucleus."""
+
+    def calls(self, features: NDArray[Any]) -> NDArray[np.intp]:
+        return self.classify(features)[0]
+
+    def probabilities(self, features: NDArray[Any]) -> NDArray[np.float32]:
+        return self.classify(features)[1]
+
+
 @dataclass(frozen=True)
-class Classifier:
+class Classifier(Caller):
     """Multinomial logistic regression, with the scaling of the features folded in, and users' correction of it."""
 
     weights: NDArray[np.float32]  # (feature, class)
@@ -37,16 +50,9 @@ class Classifier:
         return np.asarray(scores)
 
     def classify(self, features: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-        """Each one's index in `CALLS`, and the probability of each class if it is a nucleus."""
         scores = self.scores(features)
         odds = np.exp(scores[:, :-1] - scores[:, :-1].max(axis=1, keepdims=True))
         return scores.argmax(axis=1), odds / odds.sum(axis=1, keepdims=True)
-
-    def calls(self, features: NDArray[Any]) -> NDArray[np.intp]:
-        return self.classify(features)[0]
-
-    def probabilities(self, features: NDArray[Any]) -> NDArray[np.float32]:
-        return self.classify(features)[1]
 
 
 def similarity(rows: NDArray[Any], landmarks: NDArray[Any]) -> NDArray[Any]:

@@ -22,9 +22,19 @@ class Check:
 NOTHING_NEW = Check(False, "The labels and scores teach nothing that the old model has not learned.")
 
 
+def other_method(new: str, old: str) -> Check:
+    return Check(
+        False,
+        f"Its method is {new} and the old model's is {old}. They find different nuclei, so their errors were not "
+        "compared. Compare the two with evaluate, on images that neither learned from; in a project, choose with "
+        "models --default.",
+    )
+
+
 def checks(validation: Validation | None, calibrations: Mapping[str, Calibration]) -> list[Check]:
     """All must pass. `validation` is None if the classifier is the old one, and only its calibration differs."""
-    found = [*_label_checks(validation), _reference_check(validation)] if validation else []
+    found = _label_checks(validation) if validation else []
+    found += [_reference_check(validation)] if validation and validation.reference else []
     for kind, one in calibrations.items():
         if one.old_error is not None and one.new_error is not None:
             passed = one.new_error <= one.old_error + (_SCORE_TOLERANCE if validation else 0)

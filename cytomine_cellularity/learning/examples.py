@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..columns import Columns
-from ..nuclei.classes import CALLS, label_of
+from ..nuclei.classes import CALLS, CLASSES, label_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,11 @@ class Reference(Columns):
     dataset: NDArray[np.str_]
     patient: NDArray[np.str_]
     set_aside: NDArray[np.bool_]  # from a patient that neither the network nor the classifier learned from
+
+    @classmethod
+    def none(cls, feature_count: int) -> "Reference":
+        names, allowed = np.empty(0, str), np.empty((0, len(CLASSES)), bool)
+        return cls(np.empty((0, feature_count), np.float16), allowed, names, names, np.empty(0, bool))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_FOLDS = 5
 _BLOCKS_UM = (1000, 500, 250, 125, 64)
 _WANTED_BLOCKS = 5
 
@@ -28,7 +27,7 @@ class Folds:
         return np.array([self.fold_of_group.get(group, -1) for group in groups], np.intp)
 
 
-def make_folds(image: NDArray[np.str_], xy_um: NDArray[Any], patients: Mapping[str, str]) -> Folds:
+def make_folds(image: NDArray[np.str_], xy_um: NDArray[Any], patients: Mapping[str, str], most: int = 5) -> Folds:
     """By the widest unit of which there are several. An image with no patient counts as its own."""
 
     def block(side_um: int) -> Grouping:
@@ -46,7 +45,7 @@ def make_folds(image: NDArray[np.str_], xy_um: NDArray[Any], patients: Mapping[s
     for by, wanted, grouping in choices:  # noqa: B007 (the last stands if none suffices)
         if len(sizes := Counter(map(grouping, image.tolist(), xy_um))) >= wanted:
             break
-    totals, fold_of_group = [0] * min(_MOST_FOLDS, len(sizes)), {}
+    totals, fold_of_group = [0] * min(most, len(sizes)), {}
     for group, size in sizes.most_common():
         fold_of_group[group] = emptiest = totals.index(min(totals))
         totals[emptiest] += size

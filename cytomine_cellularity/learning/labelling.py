@@ -1,4 +1,4 @@
-"""From people's marks to one label for each nucleus that the network found. Shapes here are in µm."""
+"""From people's marks to one label for each nucleus that the method found. Shapes here are in µm."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -28,21 +28,24 @@ _NEIGHBOURHOOD_UM, _FEWEST_NEIGHBOURS, _COMPLETE_SHARE = 32.0, 6, 0.7
 class Marks:
     on_nuclei: list[Mark]  # as points
     regions: list[Mark]
+    lines: int
 
     @classmethod
     def sorted_by_size(cls, marks: Sequence[Mark]) -> "Marks":
         """Lines say neither which nucleus nor which area is meant, and are left out."""
-        points, regions = [], []
+        points, regions, lines = [], [], 0
         for mark in marks:
             for part in [mark.shape] if isinstance(mark.shape, shapely.Point) else shapely.get_parts(mark.shape):
-                if part.is_empty or shapely.get_dimensions(part) == 1:
+                if part.is_empty:
                     continue
-                if part.convex_hull.area <= _LARGEST_NUCLEUS_UM2:
+                if shapely.get_dimensions(part) == 1:
+                    lines += 1
+                elif part.convex_hull.area <= _LARGEST_NUCLEUS_UM2:
                     points.append(replace(mark, shape=part.centroid))
                 else:
                     area = polygons_of(shapely.make_valid(part, method="structure"))
                     regions += [replace(mark, shape=area)] if area.area else []
-        return cls(points, regions)
+        return cls(points, regions, lines)
 
     def reach(self) -> Geometry:
         """Where nuclei have to be found: under the marks, and around them to see whether a field is complete."""
@@ -62,6 +65,7 @@ class Labels:
     votes: dict[int, list[Mark]]  # the points and outlines on each nucleus
     unmatched: int  # points and outlines with no nucleus near
     ties: int
+    lines: int
 
 
 def label_nuclei(
@@ -88,7 +92,8 @@ def label_nuclei(
         allowed[row] = [name in winners for name in CALLS]
     marked, labelled = np.isin(np.arange(len(xy)), list(votes)), allowed.any(axis=1)
     complete = marked & _in_complete_field(xy, marked, marked & is_right(allowed, calls), checked)
-    return Labels(allowed, complete, labelled & ~marked, votes, unmatched, len(ballots) - int(labelled.sum()))
+    ties = len(ballots) - int(labelled.sum())
+    return Labels(allowed, complete, labelled & ~marked, votes, unmatched, ties, marks.lines)
 
 
 def decide(votes: Sequence[Mark]) -> frozenset[str]:

@@ -3,34 +3,38 @@
 import hashlib
 import io
 import json
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import CellularityError
 from ..nuclei.classes import CLASSES
 from ..nuclei.network import FEATURES_VERSION, Network
+from ..nuclei.published import PUBLISHED, Called, Published, published_method
 from ..nuclei.table import Nuclei
 from ..slides.slide import Box
+from .cascade import Cascade
 from .classifier import Classifier
 from .examples import Examples, Reference
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "shipped.npz"
 
+# Both have `halo_px` and `threshold`. The `Scanner` knows how each finds nuclei.
+Method = Network | Published
+
 
 @dataclass(frozen=True)
 class Model:
     title: str
-    method: Network
-    classifier: Classifier
+    method: Method
+    classifier: Classifier | Cascade  # the first with the network, the second with a published method
     cell_margin_um: float  # how far a malignant cell reaches beyond its nucleus
     calibration: dict[str, list[float]]  # slope and intercept, for "purity" and "cellularity" if they have one
-    reference: Reference
+    reference: Reference  # empty with a published method
     examples: Examples  # what users taught it
     two_class: bool  # its users only tell cancer from the rest, so it reports no more than that
     validation: dict[str, Any]
@@ -41,9 +45,14 @@ class Model:
         """What it writes for each of `CLASSES`."""
         return tuple("non-cancer" if self.two_class and name != "malignant" else name for name in CLASSES)
 
-    def classify(self, nuclei: Nuclei) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    def classify(self, nuclei: Nuclei) -> Called:
         """For all nuclei of a window: each one's index in `CALLS`, and the probability of each class."""
-        return self.classifier.classify(nuclei.features)
+        called = self.classifier.classify(nuclei.features)
+        return self.method.corrected(nuclei, called) if isinstance(self.method, Published) else called
+
+    @property
+    def method_name(self) -> str:
+        return self.method.name if isinstance(self.method, Published) else "network"
 
     @property
     def name(self) -> str:
@@ -55,18 +64,22 @@ class Model:
         settings = json.dumps(
             [self.method.threshold, self.cell_margin_um, self.calibration, self.labels], sort_keys=True
         )
-        parts = [self.method.trunk, self.method.heads, *(array.tobytes() for array in astuple(self.classifier))]
+        parts = [*self._graphs.values(), *(array.tobytes() for array in astuple(self.classifier))]
         return hashlib.sha256(b"".join(parts) + settings.encode()).hexdigest()[:8]
+
+    @property
+    def _graphs(self) -> dict[str, bytes]:
+        return {} if isinstance(self.method, Published) else {"trunk": self.method.trunk, "heads": self.method.heads}
 
     def to_bytes(self) -> bytes:
         header = {
             "format_version": FORMAT_VERSION,
-            "method": "network",
-            "features_version": FEATURES_VERSION,
+            "method": self.method_name,
+            "features_version": _features_version(self.method_name),
             "classes": CLASSES,
             "threshold": self.method.threshold,
         } | {key: getattr(self, key) for key in _HEADER_FIELDS}
-        blobs = {"header": json.dumps(header).encode(), "trunk": self.method.trunk, "heads": self.method.heads}
+        blobs = {"header": json.dumps(header).encode()} | self._graphs
         arrays: dict[str, Any] = {key: np.frombuffer(blob, np.uint8) for key, blob in blobs.items()}
         for part in _PARTS:
             arrays |= {f"{part}.{key}": array for key, array in asdict(getattr(self, part)).items()}
@@ -94,11 +107,17 @@ def parse_model(content: bytes, source: str) -> Model:
         with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
             header = json.loads(archive["header"].tobytes())
             _check_versions(header, source)
+            threshold, parts = float(header["threshold"]), _PARTS
+            if header["method"] in PUBLISHED:
+                method: Method = replace(published_method(header["method"]), threshold=threshold)
+                parts = parts | {"classifier": Cascade}
+            else:
+                method = Network(archive["trunk"].tobytes(), archive["heads"].tobytes(), threshold)
             model = Model(
-                method=Network(archive["trunk"].tobytes(), archive["heads"].tobytes(), float(header["threshold"])),
+                method=method,
                 **{
                     name: kind(*(archive[f"{name}.{part.name}"] for part in fields(kind)))
-                    for name, kind in _PARTS.items()
+                    for name, kind in parts.items()
                 },
                 **{key: header[key] for key in _HEADER_FIELDS},
             )
@@ -110,8 +129,13 @@ def parse_model(content: bytes, source: str) -> Model:
     return model
 
 
+def _features_version(method_name: str) -> int:
+    return published_method(method_name).features_version if method_name in PUBLISHED else FEATURES_VERSION
+
+
 def _check_versions(header: dict[str, Any], source: str) -> None:
-    known = {"format_version": FORMAT_VERSION, "method": "network", "features_version": FEATURES_VERSION}
+    method = header["method"] if header.get("method") in PUBLISHED else "network"
+    known = {"format_version": FORMAT_VERSION, "method": method, "features_version": _features_version(method)}
     for key, value in (known | {"classes": list(CLASSES)}).items():
         if header[key] != value:
             raise CellularityError(f"{source} has {key} {header[key]}, and this release reads {value}. Upgrade it.")
@@ -119,8 +143,11 @@ def _check_versions(header: dict[str, Any], source: str) -> None:
 
 def _try_out(model: Model) -> None:
     """Parts that do not fit together fail here, and not halfway through a slide."""
-    side = 32
-    blank = model.method.find_nuclei(np.zeros((side, side, 3), np.uint8), Box(0, 0, side, side), np.full(2, 1.0 * side))
-    probabilities = model.classifier.probabilities(np.ones((1, blank.features.shape[1]), np.float32))
+    if isinstance(model.method, Published):
+        feature_count = len(model.method.feature_names)
+    else:
+        blank = model.method.find_nuclei(np.zeros((32, 32, 3), np.uint8), Box(0, 0, 32, 32), np.full(2, 32.0))
+        feature_count = blank.features.shape[1]
+    probabilities = model.classifier.probabilities(np.ones((1, feature_count), np.float32))
     if probabilities.shape != (1, len(CLASSES)) or not np.isfinite(probabilities).all():
         raise ValueError("its classifier gives no probabilities")

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .classifier import Classifier
+from ..nuclei.classes import CALLS, LABEL_CLASSES
+from ..nuclei.published import Published
+from .cascade import Cascade
+from .classifier import Caller, Classifier
 from .correction import fit_correction
 from .examples import Examples, is_right, rows_by_label
-from .folds import make_folds
+from .folds import Folds, make_folds
 from .model import Model
+from .recipes import fit_cascade
 
 ALL, COMPLETE, REFERENCE = "all labels", "fully labelled fields", "reference sample"
 
@@ -33,30 +37,81 @@ class Errors:
 class Validation:
     held_out_by: str  # "" if there were too few places to hold any out
     errors: dict[str, Errors]  # on ALL, on COMPLETE, and for each label
-    reference: dict[str, Errors]  # on REFERENCE, and for each label in it
+    reference: dict[str, Errors]  # on REFERENCE, and for each label in it; only the network has one
 
 
-def validate(old: Model, new: Classifier, examples: Examples, patients: Mapping[str, str]) -> Validation:
+@dataclass(frozen=True)
+class LoneValidation:
+    """Of a model whose method is not the old one's. The two find different nuclei, so it has no rival on them."""
+
+    held_out_by: str
+    errors: dict[str, tuple[int, int]]  # nuclei, and how many of them it gets wrong
+
+
+def refitted(model: Model, examples: Examples, patients: Mapping[str, str]) -> Classifier | Cascade:
+    """The classifier that the model's method learns from these labels, in place of the model's own."""
+    if isinstance(model.method, Published):
+        return fit_cascade(model.method, examples, patients)
+    return fit_correction(shipped_part(model), model.reference, examples)
+
+
+def shipped_part(model: Model) -> Classifier:
+    if not isinstance(model.classifier, Classifier):
+        raise TypeError(f"{model.name} has no network.")
+    return model.classifier.uncorrected()
+
+
+def validate(old: Model, new: Caller, examples: Examples, patients: Mapping[str, str]) -> Validation:
     """The old model may have learned from some of these labels, so it too is refitted without each fold."""
     folds = make_folds(examples.image, examples.xy_um, patients)
-    errors = {}
+    errors, reference = {}, {}
     if folds.count > 1:
-        calls = np.empty((2, len(examples)), np.intp)
-        new_fold, old_fold = (folds.of(one.image, one.xy_um) for one in (examples, old.examples))
-        for fold in range(folds.count):
-            held_out = new_fold == fold
-            seen = old_fold == fold
-            before = (
-                fit_correction(old.classifier, old.reference, old.examples[~seen]) if seen.any() else old.classifier
-            )
-            after = fit_correction(old.classifier, old.reference, examples[~held_out])
-            calls[:, held_out] = [classifier.calls(examples.features[held_out]) for classifier in (before, after)]
-        errors = _errors(examples.allowed, calls, {ALL: slice(None), COMPLETE: examples.complete})
+        before = _held_out_calls(old, old.examples, examples, folds, patients, old.classifier)
+        calls = np.array([before, _held_out_calls(old, examples, examples, folds, patients)])
+        errors = _errors(_judged(old, examples), calls, {ALL: slice(None), COMPLETE: examples.complete})
+    if not isinstance(old.method, Published):
+        sample = old.reference[old.reference.set_aside]
+        # Against the shipped classifier, or small losses could add up from round to round.
+        calls = np.array([classifier.calls(sample.features) for classifier in (shipped_part(old), new)])
+        reference = _errors(sample.allowed, calls, {REFERENCE: slice(None)})
+    return Validation(folds.by if errors else "", errors, reference)
 
-    sample = old.reference[old.reference.set_aside]
-    # Against the shipped classifier, or small losses could add up from round to round.
-    calls = np.array([classifier.calls(sample.features) for classifier in (old.classifier.uncorrected(), new)])
-    return Validation(folds.by if errors else "", errors, _errors(sample.allowed, calls, {REFERENCE: slice(None)}))
+
+def validate_alone(new: Model, patients: Mapping[str, str]) -> LoneValidation:
+    examples = new.examples
+    folds = make_folds(examples.image, examples.xy_um, patients)
+    if folds.count < 2:
+        return LoneValidation("", {})
+    allowed = _judged(new, examples)
+    wrong = ~is_right(allowed, _held_out_calls(new, examples, examples, folds, patients))
+    # A label that the model cannot get wrong would flatter it.
+    rows = {ALL: ~allowed[:, :-1].all(axis=1)} | rows_by_label(allowed)
+    counts = {name: (int((one & rows[ALL]).sum()), int(wrong[one & rows[ALL]].sum())) for name, one in rows.items()}
+    return LoneValidation(folds.by, {name: pair for name, pair in counts.items() if pair[0]})
+
+
+def _held_out_calls(
+    model: Model,
+    taught: Examples,
+    tested: Examples,
+    folds: Folds,
+    patients: Mapping[str, str],
+    fitted: Caller | None = None,
+) -> NDArray[np.intp]:
+    """On each fold of `tested`, after learning from `taught` without it. `fitted` has learned from all of `taught`."""
+    calls = np.empty(len(tested), np.intp)
+    taught_fold, tested_fold = (folds.of(one.image, one.xy_um) for one in (taught, tested))
+    for fold in range(folds.count):
+        seen, held_out = taught_fold == fold, tested_fold == fold
+        classifier = fitted if fitted and not seen.any() else refitted(model, taught[~seen], patients)
+        calls[held_out] = classifier.calls(tested.features[held_out])
+    return calls
+
+
+def _judged(model: Model, examples: Examples) -> NDArray[np.bool_]:
+    """The labels as the method is to be held to them: Azimi's only tells cancer from the rest."""
+    others = np.isin(CALLS, LABEL_CLASSES["non-cancer"]) & (model.method_name == "azimi")
+    return np.asarray(examples.allowed | others & examples.allowed[:, others].any(axis=1, keepdims=True))
 
 
 def _errors(

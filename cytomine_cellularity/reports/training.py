@@ -2,22 +2,17 @@
 
 from pathlib import Path
 
-import jinja2
-
 from ..learning.training import Training
 from .folder import write_whole
+from .pages import render
 
 _MOST_DISPUTES = 500
 
 
 def training_report(training: Training, outcome: str) -> bytes:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    return render(
+        "training.html", **vars(training), is_better=training.is_better, outcome=outcome, most_disputes=_MOST_DISPUTES
     )
-    page = pages.get_template("training.html")
-    return page.render(
-        vars(training), is_better=training.is_better, outcome=outcome, most_disputes=_MOST_DISPUTES
-    ).encode()
 
 
 def write_training(training: Training, outcome: str, out: Path) -> Path:

@@ -39,5 +39,6 @@ def _describe(store: ModelStore, number: int) -> str:
     origin, place = model.origin, store.place(store.models[number].holder)
     return (
         f"{model.name}, on {place}: trained {origin['trained_at']} by {origin['trained_by'] or 'a local run'}, "
-        f"from {sum(origin['labels'].values()):,} labels on {origin['images']} images"
+        f"from {sum(origin['labels'].values()):,} labels on {origin['images']} images, "
+        f"with the {model.method_name} method"
     ) + "".join(f"\n     {check['text']}" for check in model.validation["checks"])

@@ -1,9 +1,10 @@
-"""Streams a slide's tiles through the network, on all workers."""
+"""Streams a slide's tiles through a method, on all workers."""
 
 import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import cv2
@@ -14,7 +15,10 @@ from shapely import Geometry
 from threadpoolctl import threadpool_limits
 
 from ..errors import CellularityError
-from ..nuclei.network import MPP, Network
+from ..learning.model import Method
+from ..nuclei.colour import is_stained
+from ..nuclei.network import MPP
+from ..nuclei.published import FindNuclei, Published
 from ..nuclei.table import Nuclei
 from ..parallel import ordered_map
 from ..slides.grid import Grid
@@ -23,6 +27,8 @@ from ..slides.tiling import Tile, plan_tiles
 
 Outcome = TypeVar("Outcome")
 _SMALLEST_IMAGE_UM = 4.0
+# A model's results depend on these, so they go with the methods' `features_version`.
+_SAMPLE_PATCHES, _SAMPLE_PATCH_PX, _SAMPLE_OVERVIEW_PX = 48, 128, 1024
 
 
 @dataclass(frozen=True)
@@ -35,12 +41,12 @@ class Effort:
 
 
 class Scanner:
-    def __init__(self, slide: Slide, mpp: PixelSize, network: Network, effort: Effort) -> None:
+    def __init__(self, slide: Slide, mpp: PixelSize, method: Method, effort: Effort) -> None:
         cv2.setNumThreads(0)
         full = slide.levels[0].box
         if np.multiply(full[2:], mpp).min() < _SMALLEST_IMAGE_UM:
             raise CellularityError(f"At {full.width} × {full.height} pixels the image is narrower than a nucleus.")
-        self._network, self._effort = network, effort
+        self._slide, self._method, self._effort = slide, method, effort
         self.grid = Grid(slide, mpp, MPP)
         self.box = Box(0, 0, *np.ceil(self.grid.size).astype(int).tolist())
 
@@ -55,20 +61,50 @@ class Scanner:
         searched, *regions = (
             shapely.transform(shape, lambda xy: xy / self.grid.scale) for shape in (searched, *regions)
         )
-        tiles = plan_tiles(searched, regions, self.box, self._effort.tile_px, self._network.halo_px)
+        tiles = plan_tiles(searched, regions, self.box, self._effort.tile_px, self._method.halo_px)
+        if not tiles:
+            return
+        find_nuclei = self._find_nuclei
         cores = threading.Semaphore(self._effort.workers)
 
         def work(tile: Tile) -> Outcome:
-            x, y = tile.core[:2] * self.grid.scale
-            rgb = pixels(f"The tile at x {x:.0f}, y {y:.0f}", lambda: self.grid.read(tile.window))
+            rgb = self._read(tile.window, tile.core)
             with cores:
-                return digest(tile, self._network.find_nuclei(rgb, tile.window, self.grid.size))
+                return digest(tile, find_nuclei(rgb, tile.window, self.grid.size))
 
         outcomes = ordered_map(work, tiles, self._effort.workers + self._effort.prefetch)
         with threadpool_limits(1), closing(outcomes):
             for done, (tile, outcome) in enumerate(zip(tiles, outcomes, strict=True), 1):
                 yield tile, outcome
                 on_progress(done / len(tiles))
+
+    @cached_property
+    def _find_nuclei(self) -> FindNuclei:
+        if not isinstance(self._method, Published):
+            return self._method.find_nuclei
+        with threadpool_limits(1):
+            return self._method.for_slide(self._sample())
+
+    def _sample(self) -> list[Rgb]:
+        """Patches spread over the stained tissue. They depend on the slide alone: not on regions, marks or tiles."""
+        overview = pixels("The overview", lambda: self._slide.overview(_SAMPLE_OVERVIEW_PX))
+        xy = (np.argwhere(is_stained(overview))[:, ::-1] + 0.5) / overview.shape[1::-1] * self.grid.size
+        across = self.box.shrunk(_SAMPLE_PATCH_PX).width
+        cells, stained = np.unique((xy // _SAMPLE_PATCH_PX).astype(int) @ [1, across], return_counts=True)
+        if len(cells) > _SAMPLE_PATCHES:
+            # By their amount of stain, or specks on the glass could outnumber a small biopsy.
+            steps = (np.arange(_SAMPLE_PATCHES) + 0.5) / _SAMPLE_PATCHES * stained.sum()
+            cells = np.unique(cells[np.searchsorted(stained.cumsum(), steps)])
+
+        def patch(cell: int) -> Rgb:
+            box = Box(*(_SAMPLE_PATCH_PX * (at + end) for end in (0, 1) for at in (cell % across, cell // across)))
+            return self._read(box, box)[box.within(self.box).relative_to(box).slices]
+
+        return list(ordered_map(patch, cells.tolist(), self._effort.workers + self._effort.prefetch))
+
+    def _read(self, window: Box, core: Box) -> Rgb:
+        x, y = core[:2] * self.grid.scale
+        return pixels(f"The tile at x {x:.0f}, y {y:.0f}", lambda: self.grid.read(window))
 
 
 def owned(tile: Tile, nuclei: Nuclei) -> NDArray[np.bool_]:

@@ -4,8 +4,7 @@ import logging
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,38 +17,33 @@ from .. import __version__
 from ..errors import CellularityError
 from ..learning.agreement import agreement
 from ..learning.calibration import FEWEST_SCORED, KINDS, Calibration, ScoredArea, calibrate, read_scores
-from ..learning.correction import fit_correction
-from ..learning.decision import NOTHING_NEW, checks
+from ..learning.decision import NOTHING_NEW, checks, other_method
 from ..learning.examples import Examples, label_counts
-from ..learning.labelling import Labels, Marks, label_nuclei
+from ..learning.findings import findings
+from ..learning.labelling import Labels
 from ..learning.marks import Lesson
-from ..learning.model import Model
+from ..learning.model import Model, load_model
+from ..learning.recipes import check_enough, untaught_model
 from ..learning.training import Training
-from ..learning.validation import validate
+from ..learning.validation import refitted, validate, validate_alone
 from ..nuclei.classes import FALSE_NUCLEUS
-from ..slides.regions import clip_regions, polygons_of
-from ..slides.slide import PixelSize, Slide
+from ..nuclei.published import PUBLISHED, Published, published_method
 from .analyse import analyse
 from .batch import Progress
-from .scan import Effort, Scanner, owned
+from .label_image import TrainingImage, label_image
+from .scan import Effort
 
 log = logging.getLogger(__name__)
 
 Outcome = TypeVar("Outcome")
-_TILE_PX = 512  # labels are scattered, and a small tile shrinks closer to them
 _READING_SHARE = 0.7  # of the progress; the rest is fitting
 
 
-@dataclass(frozen=True)
-class TrainingImage:
-    key: str  # stored in the model, which may travel, so never the name
-    name: str
-    read_lesson: Callable[[], Lesson]
-    open: Callable[[], AbstractContextManager[tuple[Slide, PixelSize]]]
-
-
-def train(images: Sequence[TrainingImage], old: Model, effort: Effort, who: str, progress: Progress) -> Training:
+def train(
+    images: Sequence[TrainingImage], old: Model, method: str | None, effort: Effort, who: str, progress: Progress
+) -> Training:
     """The new model starts from the shipped part of `old`, and keeps its labels only for images not read here."""
+    base = _starting_point(old, method)
     failures: dict[str, str] = {}
 
     def each(
@@ -68,25 +62,25 @@ def train(images: Sequence[TrainingImage], old: Model, effort: Effort, who: str,
     lessons = each(images, lambda image: image.read_lesson(), 0, 0.1)
     values = {(image, area): found for image, lesson in lessons.items() for area, found in lesson.values.items()}
     scores = read_scores(values, lambda key: key[0].name + (f", region {key[1]}" if key[1] else ""))
-    marked, fine = [image for image, lesson in lessons.items() if lesson.marks], replace(effort, tile_px=_TILE_PX)
-    labelled = each(marked, lambda image: _label_image(image, lessons[image], old, fine), 0.1, _READING_SHARE)
+    marked = [image for image, lesson in lessons.items() if lesson.marks]
+    labelled = each(marked, lambda image: label_image(image, lessons[image], base, effort), 0.1, _READING_SHARE)
     left_out = _left_out(list(lessons.values()), [labels for _, labels in labelled.values()])
     if not any(len(found) for found, _ in labelled.values()) and not scores:
         reasons = [*left_out, *(f"{name}: {reason}" for name, reason in failures.items())]
         raise CellularityError("\n".join(["No labels or scores were found, so there is nothing to learn.", *reasons]))
 
-    kept = old.examples[~np.isin(old.examples.image, [image.key for image in lessons if image.name not in failures])]
+    unread = old.examples[~np.isin(old.examples.image, [image.key for image in lessons if image.name not in failures])]
+    kept = unread if base is old else base.examples
     examples = Examples.joined([kept, *(found for found, _ in labelled.values())])
     patients = {image.key: lesson.patient for image, lesson in lessons.items()}
-    counts = label_counts(examples.allowed)
 
     progress(_READING_SHARE, f"Fitting and validating on {len(examples):,} labels")
     with threadpool_limits(1):  # more threads round differently, and the same labels must give the same model
-        classifier = fit_correction(old.classifier, old.reference, examples)
-        two_class = "non-cancer" in counts and counts.keys() <= {"malignant", "non-cancer", FALSE_NUCLEUS}
-        new = replace(old, classifier=classifier, examples=examples, two_class=two_class, calibration={})
+        new = _fitted(base, examples, patients)
         same_classifier = new.digest == replace(old, calibration={}).digest
-        validation = None if same_classifier else validate(old, classifier, examples, patients)
+        validation = validate(old, new.classifier, examples, patients) if base is old and not same_classifier else None
+        alone = None if base is old else validate_alone(new, patients)
+        tables = findings(new, patients)
 
     progress(0.9, "Calibrating")
     areas = _scored_areas(scores, lessons, (new if same_classifier else old, new), effort)
@@ -94,25 +88,29 @@ def train(images: Sequence[TrainingImage], old: Model, effort: Effort, who: str,
     votes = [(image.name, cast) for image, (_, labels) in labelled.items() for cast in labels.votes.values()]
     new = replace(new, calibration={kind: one.line for kind, one in calibrations.items() if one.line})
     found_checks = [NOTHING_NEW] if new.digest == old.digest else checks(validation, calibrations)
-    figures = {kind: asdict(one) for kind, one in calibrations.items()} | (asdict(validation) if validation else {})
+    if alone:
+        found_checks = [other_method(new.method_name, old.method_name)]
+    figures = {kind: asdict(one) for kind, one in calibrations.items()}
+    for part in (validation, alone, tables):
+        figures |= asdict(part) if part else {}
     origin: dict[str, Any] = {
         "version": __version__,
         "trained_by": who,
         "trained_at": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         "compared_with": old.name,
-        "labels": counts,
+        "labels": label_counts(examples.allowed),
         "annotators": dict(Counter(mark.who for lesson in lessons.values() for mark in lesson.marks)),
         "images": len(set(examples.image)),
-        "network": old.origin.get("network", old.origin),
-    }
+    } | ({} if isinstance(base.method, Published) else {"network": base.origin.get("network", base.origin)})
     new = replace(
         new,
         validation=figures | {"checks": [asdict(check) for check in found_checks]},
         origin=origin,
     )
-    notes = [f"Labels on other images, kept from the old model: {len(kept):,}."] if len(kept) else []
-    notes += left_out + _calibration_notes(calibrations, old, new)
-    return Training(new, old, found_checks, validation, calibrations, *agreement(votes), notes, failures)
+    fate = "kept from the old model" if base is old else "which the old model has but another method cannot use"
+    notes = [f"Labels on other images, {fate}: {len(unread):,}."] if len(unread) else []
+    notes += left_out + (tables.remarks if tables else []) + _calibration_notes(calibrations, old, new)
+    return Training(new, old, found_checks, validation, alone, tables, calibrations, *agreement(votes), notes, failures)
 
 
 def check_all_used(training: Training) -> None:
@@ -121,34 +119,23 @@ def check_all_used(training: Training) -> None:
         raise CellularityError(f"The model was trained without the images that failed.{reasons}")
 
 
-def _label_image(image: TrainingImage, lesson: Lesson, old: Model, effort: Effort) -> tuple[Examples, Labels]:
-    """Reads only the tiles under the marks."""
-    with image.open() as (slide, mpp):
-        slide_box, scanner = slide.levels[0].box, Scanner(slide, mpp, old.method, effort)
-        shapes = shapely.transform([mark.shape for mark in lesson.marks], lambda xy: xy * mpp)
-        marks = Marks.sorted_by_size(
-            [replace(mark, shape=shape) for mark, shape in zip(lesson.marks, shapes, strict=True)]
-        )
-        regions = clip_regions([region for region in lesson.regions if region.kind != "roi"], slide_box)
-        excluded = shapely.union_all([region.shape for region in regions if region.kind == "exclude"])
-        reach = shapely.transform(marks.reach(), lambda xy: xy / mpp)
-        searched = polygons_of(polygons_of(reach.intersection(shapely.box(*slide_box))).difference(excluded))
-        with closing(
-            scanner.scan(searched, [], lambda tile, found: found[owned(tile, found)], lambda _: None)
-        ) as tiles:
-            parts = [nuclei for _, nuclei in tiles]
+def _starting_point(old: Model, method: str | None) -> Model:
+    """With another method nothing of the old model can be used, since its labels are stored as its own features."""
+    if method in (None, old.method_name):
+        return old
+    return untaught_model(published_method(method)) if method in PUBLISHED else load_model()
 
-    # Rounded as the model stores them, so that it can be refitted from its own file.
-    features = np.vstack([old.examples.features[:0], *(part.features.astype(np.float16) for part in parts)])
-    # The middle of the outline, which is where people point even if the image's edge cuts the nucleus.
-    outlines = [outline for part in parts for outline in shapely.polygons(part.outline)]
-    xy_um = shapely.get_coordinates(shapely.centroid(outlines)) * scanner.grid.mpp
-    checked = [shapely.transform(region.shape, lambda xy: xy * mpp) for region in regions if region.kind == "checked"]
-    shipped = old.classifier.uncorrected().probabilities(features)
-    labels = label_nuclei(xy_um, shipped, old.classifier.calls(features), marks, checked)
-    keys = np.full(len(xy_um), image.key)
-    examples = Examples(features, labels.allowed, labels.complete, labels.by_region, keys, xy_um.astype(np.float32))
-    return examples[labels.allowed.any(axis=1)], labels
+
+def _fitted(base: Model, examples: Examples, patients: Mapping[str, str]) -> Model:
+    labels = label_counts(examples.allowed).keys()
+    two_class = "non-cancer" in labels and labels <= {"malignant", "non-cancer", FALSE_NUCLEUS}
+    new = replace(base, examples=examples, two_class=two_class or base.method_name == "azimi", calibration={})
+    if isinstance(base.method, Published):
+        check_enough(base.method, examples)
+        # Its search depends on patients, who are not known for images that were not read.
+        if all(map(np.array_equal, astuple(examples), astuple(base.examples))):
+            return new
+    return replace(new, classifier=refitted(base, examples, patients))
 
 
 def _scored_areas(
@@ -185,6 +172,7 @@ def _left_out(lessons: Sequence[Lesson], labelled: Sequence[Labels]) -> list[str
     counts["Points and outlines that are excluded, or have no nucleus within 5 µm"] = sum(
         one.unmatched for one in labelled
     )
+    counts["Lines, which mark neither a nucleus nor an area"] = sum(one.lines for one in labelled)
     counts["Nuclei on which people are evenly split"] = sum(one.ties for one in labelled)
     return [f"{what}: {count:,} left out." for what, count in counts.items() if count]
 

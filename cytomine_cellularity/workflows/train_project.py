@@ -14,9 +14,10 @@ from ..server.job import Job
 from ..server.lessons import LessonReader
 from ..server.model_store import ModelStore, NoPlaceError
 from .batch import Progress
+from .label_image import TrainingImage
 from .project import Project, ProjectInputs, running_job
 from .scan import Effort
-from .train import TrainingImage, check_all_used, train
+from .train import check_all_used, train
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def train_project(
     effort: Effort,
     out: Path | None,
     progress: Progress,
+    method: str | None = None,
 ) -> Training:
     """Stores the model whether or not it is better, and makes it the default only if it is."""
     with running_job(connection, progress) as (job, report):
@@ -46,7 +48,9 @@ def train_project(
                 lambda: nullcontext(project.open(project.fetch(image))),
             )
 
-        training = train(list(map(source, project.images)), project.model, project.effort, connection.person, report)
+        training = train(
+            list(map(source, project.images)), project.model, method, project.effort, connection.person, report
+        )
         try:
             training, outcome = _publish(training, project.store, job)
         except NoPlaceError:
