@@ -59,7 +59,7 @@ def test_an_empty_form_analyses_the_project(legacy, tmp_path):
     count = int(legacy.properties()["nuclei_count"])
     assert (job["_history"][0], job["_history"][-1]) == ((2, 0), (3, 100))
     assert "Terms created: Malignant" in job["statusComment"]
-    assert files.keys() == {"summary.csv", "regions.csv"}
+    assert files.keys() == {"summary.csv", "regions.csv", "outlines.csv"}
     assert pd.read_csv(io.BytesIO(files["summary.csv"])).nuclei[0] == count
     assert len(legacy.world.all("AlgoAnnotation")) == count + len(legacy.suggestions())
     assert list(tmp_path.iterdir()) == []
@@ -94,7 +94,7 @@ def test_a_failed_image_fails_the_job_and_the_tables_are_still_attached(legacy):
     user = legacy.world.launch_job(legacy.world.manager)
     run(*legacy.options(user), expect=1)
     job = legacy.world.get(user["job"], "Job")
-    assert (job["status"], len(legacy.world.all("JobData"))) == (4, 2)
+    assert (job["status"], len(legacy.world.all("JobData"))) == (4, 3)
     assert job["statusComment"].startswith("1 of 2 images failed")
 
 

@@ -23,7 +23,12 @@ def test_the_server_gets_what_the_disk_gets(project, tmp_path):
         "cellularity_model": load_model().name,
         "analysed_mm2": "0.0160",
         "excluded_mm2": "0.0000",
-        **{f"{name}_percent": f"{100 * row[name]:.1f}" for name in ("purity", "purity_area", "cellularity")},
+        "purity_verdict": row.verdict,
+        "purity_dissection": "None: the image is narrower than 1 mm.",
+        **{
+            f"{name}_percent": f"{100 * row[name]:.1f}"
+            for name in ("purity", "purity_low", "purity_high", "purity_area", "cellularity")
+        },
         **{f"{name}_count": str(row[name]) for name in ("nuclei", "malignant", "benign", "lymphocyte", "stromal")},
     }
     files = project.files()

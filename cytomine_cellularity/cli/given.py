@@ -8,6 +8,7 @@ from click.core import ParameterSource
 from . import options
 
 if TYPE_CHECKING:
+    from ..scores.verdict import Criteria
     from ..server.connection import Connection
     from ..workflows.local_images import LocalImages
     from ..workflows.project import ProjectInputs
@@ -64,6 +65,12 @@ def local_images(given: Given) -> "LocalImages":
     return LocalImages(
         given["files"], given["mpp"], given["manifest"], given["annotations"], dict(given["labels"] or ())
     )
+
+
+def criteria(given: Given) -> "Criteria":
+    from ..scores.verdict import Criteria
+
+    return Criteria(given["threshold"], given["min_tumour_nuclei"], given["dissection_purity"])
 
 
 def effort(given: Given) -> "Effort":

@@ -37,6 +37,15 @@ def _ids(text: str) -> Sequence[int]:
     return tuple(map(int, text.split(",")))
 
 
+def _share(given: object) -> float:
+    """A bare number under 1 is a fraction: nobody sequences at half a percent."""
+    text = str(given).strip()
+    number = float(text.removesuffix("%"))
+    if not 0 < number <= 100 or (number == 1 and not text.endswith("%")):
+        raise ValueError(f'"{text}" is not a percentage, like 20 or 20%')
+    return number if number < 1 and not text.endswith("%") else number / 100
+
+
 def _label(text: str) -> tuple[str, str]:
     name, _, kind = text.rpartition("=")
     meaning = "skip" if kind == "skip" else meaning_of(kind)
@@ -146,6 +155,32 @@ PREDICT = [
     ),
     Option("--geojson", "Also write the nuclei as GeoJSON for QuPath.", is_flag=True),
 ]
+CRITERIA = [
+    Option(
+        "--threshold",
+        "The purity that is adequate, as 20 or 20%.",
+        FormField("Adequate purity (%)", "Number"),
+        type=_share,
+        default=20,
+        show_default=True,
+        metavar="PERCENT",
+    ),
+    Option(
+        "--min-tumour-nuclei",
+        "With fewer, a sample is inadequate.",
+        FormField("Fewest tumour nuclei", "Number"),
+        type=click.IntRange(0),
+        default=100,
+        show_default=True,
+    ),
+    Option(
+        "--dissection-purity",
+        "The purity that the outline to dissect must reach. By default 10 points above the threshold.",
+        FormField("Purity wanted from dissection (%)", "Number"),
+        type=_share,
+        metavar="PERCENT",
+    ),
+]
 REGIONS = Option(
     "--regions annotations",
     "GeoJSON of the regions to analyse or exclude, or a folder of such files named after the images.",
@@ -201,4 +236,4 @@ _MODE = Option(
     type=bool,
     default=False,
 )
-FORM = [*CONNECTION, _MODE, *IN_PROJECT, MAX_ANNOTATIONS, USERS]
+FORM = [*CONNECTION, _MODE, *IN_PROJECT, *CRITERIA, MAX_ANNOTATIONS, USERS]

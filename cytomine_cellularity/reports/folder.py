@@ -13,9 +13,9 @@ from ..errors import CellularityError
 from ..scores.result import Result
 from .tables import tables
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 only lacks some keys
 NUCLEI, HEATMAP, GEOJSON = "nuclei.parquet", "heatmap.png", "nuclei.geojson"
-SUGGESTIONS = "look-here-next.geojson"
+PREVIEW, SUGGESTIONS, OUTLINES = "preview.jpg", "look-here-next.geojson", "outlines.geojson"
 _RESULT, _FAILURE = "result.json", "failure.json"
 _LONGEST_NAME_BYTES = 200
 
@@ -56,7 +56,7 @@ class OutputFolder:
         stored = {"format_version": FORMAT_VERSION, "source": source} | result.to_json()
         record = draft / (_RESULT if result.scores else _FAILURE)
         record.write_text(json.dumps(stored, indent=1), encoding="utf-8")
-        for name in (NUCLEI, HEATMAP, GEOJSON, SUGGESTIONS, _FAILURE) if result.scores else ():
+        for name in (NUCLEI, HEATMAP, GEOJSON, PREVIEW, SUGGESTIONS, OUTLINES, _FAILURE) if result.scores else ():
             if (draft / name).exists():
                 (draft / name).replace(target / name)
             else:
@@ -88,6 +88,6 @@ def _stored(path: Path) -> Iterator[dict[str, Any]]:
             version = stored["format_version"]
         except (ValueError, KeyError, TypeError) as error:
             raise CellularityError(f"{files[0]} is not a result of this program. Choose another --out.") from error
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             raise CellularityError(f"{files[0]} is from a later release. Upgrade, or choose another --out.")
         yield stored | {"image": folder.name}

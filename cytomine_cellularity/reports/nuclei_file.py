@@ -1,7 +1,7 @@
 """The table of all nuclei as GeoParquet, written and read a batch at a time, and its copy for QuPath."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import shapely
 from numpy.typing import NDArray
+from shapely import Geometry
 
+from ..scores.result import Result
 from ..vocabulary import CONCEPTS
+from .folder import OUTLINES, SUGGESTIONS
 
 _STEPS_PER_PX = 16  # outlines are rounded to a binary fraction, which is exact as text and compresses well
 _ROW_GROUP = 16_384
@@ -120,11 +123,23 @@ def write_geojson(nuclei: Path, path: Path) -> None:
         file.write("\n]}\n")
 
 
-def write_suggestions(boxes: list[list[float]], path: Path) -> None:
-    """The fields to label next, as QuPath annotations."""
-    concept = CONCEPTS["suggestion"]
-    properties = {"objectType": "annotation", "classification": {"name": concept.name, "color": concept.rgb}}
+def write_annotations(annotations: Iterable[tuple[str, Geometry, dict[str, float]]], path: Path) -> None:
+    """For QuPath. Each is a key of `CONCEPTS`, a shape and its measurements."""
     features = [
-        {"type": "Feature", "geometry": shapely.box(*box).__geo_interface__, "properties": properties} for box in boxes
+        {
+            "type": "Feature",
+            "geometry": shape.__geo_interface__,
+            "properties": {
+                "objectType": "annotation",
+                "classification": {"name": CONCEPTS[kind].name, "color": CONCEPTS[kind].rgb},
+                "measurements": measurements,
+            },
+        }
+        for kind, shape, measurements in annotations
     ]
     path.write_text(json.dumps({"type": "FeatureCollection", "features": features}), encoding="utf-8")
+
+
+def write_proposals(result: Result, folder: Path) -> None:
+    write_annotations((("suggestion", shapely.box(*box), {}) for box in result.suggestions), folder / SUGGESTIONS)
+    write_annotations(((one.kind, one.shape, one.measurements) for one in result.outlines), folder / OUTLINES)

@@ -9,6 +9,7 @@ from ..errors import CellularityError
 from ..learning.marks import Lesson, Mark, Rank
 from ..nuclei.classes import FALSE_NUCLEUS
 from ..slides.regions import Region
+from ..vocabulary import meaning_of
 from .annotations import Annotation, ImageAnnotations
 from .connection import Connection, Json
 from .history import History
@@ -22,12 +23,23 @@ _UNKNOWN = "unattributed"  # the server does not say who reshaped or deleted an 
 def drawn_regions(history: History, terms: Terms) -> list[tuple[Region, Annotation]]:
     """Each is named by its id. Our own nuclei are never regions, even where one term serves for both."""
     ours = {one.id for one in history.record.predictions if one.is_nucleus}
-    found = {kind: history.annotations.with_terms(terms.ids[kind]) for kind in ("roi", "exclude")}
+    to_analyse = terms.ids["roi"] + terms.ids["in situ"]
+    found = {
+        kind: history.annotations.with_terms(ids)
+        for kind, ids in (("roi", to_analyse), ("exclude", terms.ids["exclude"]))
+    }
+
+    def meaning(drawn: Annotation) -> str:
+        """An in situ term may also mark nuclei, or be chosen for the regions to analyse."""
+        if chosen := drawn.terms.keys() & terms.ids["roi"]:
+            return "tumour bed" if any(meaning_of(terms.names[term]) == "tumour bed" for term in chosen) else ""
+        return "in situ" if drawn.terms.keys() & terms.ids["in situ"] else ""
+
     return [
-        (Region(str(one.id), kind, one.shape), one)
+        (Region(str(one.id), kind, one.shape, meaning(one) if kind == "roi" else ""), one)
         for kind, annotations in (found | {"checked": history.checked}).items()
         for one in annotations
-        if (one.parent or one.id) not in ours
+        if (one.parent or one.id) not in ours and (one.shape.area or meaning(one) != "in situ")
     ]
 
 

@@ -1,11 +1,11 @@
 """Scores as the properties that people see on an image or region."""
 
 from ..nuclei.classes import CLASSES
-from ..scores.result import Scores
+from ..scores.result import Result, Scores
 from .metadata import Domain
 
 STATUS, MODEL = "cellularity_status", "cellularity_model"
-_PERCENTAGES = ("purity", "purity_area", "cellularity")
+_PERCENTAGES = ("purity", "purity_low", "purity_high", "purity_area", "cellularity")
 _COUNTS = ("nuclei", *CLASSES)
 _AREAS = ("analysed_mm2", "excluded_mm2")
 
@@ -31,4 +31,20 @@ def _score_properties(scores: Scores | None) -> dict[str, str | None]:
         {f"{name}_percent": text(name, 100, ".1f") for name in _PERCENTAGES}
         | {f"{name}_count": text(name, 1, "d") for name in _COUNTS}
         | {name: text(name, 1, ".4f") for name in _AREAS}
+        | {
+            "purity_verdict": getattr(scores, "verdict", None),
+            "purity_flags": ", ".join(getattr(scores, "flags", ())) or None,
+        }
     )
+
+
+def show_proposals(image: Domain, result: Result) -> None:
+    """On the image, since a property on an outline would make that a person's work."""
+    bed, text = result.bed, None
+    if bed:
+        in_situ = "assumed 0" if bed.in_situ_share is None else f"{bed.in_situ_share:.0%}"
+        text = (
+            f"{'drawn' if bed.drawn else 'proposed'}: {bed.diameters_mm[0]:.1f} × {bed.diameters_mm[1]:.1f} mm, "
+            f"cellularity {bed.cellularity:.0%}, in situ share {in_situ}"
+        )
+    image.set_properties({"cellularity_bed": text, "purity_dissection": result.dissection or None})

@@ -13,10 +13,11 @@ from shapely import Geometry
 
 from ..errors import CellularityError
 from ..nuclei.peaks import RAYS
+from ..vocabulary import PROPOSALS
 from .connection import Json
 from .metadata import Domain, read_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 knew no outlines but suggested fields, and is read as it is
 SUGGESTION = "suggestion"  # the label of a field to look at next
 _GRID_PX = 0.25  # outlines are sent on this grid, which survives a server that keeps two decimals
 _FILE = "record.json.gz"
@@ -65,7 +66,7 @@ class Prediction:
 
     @property
     def is_nucleus(self) -> bool:
-        return self.label != SUGGESTION
+        return self.label not in PROPOSALS
 
     @cached_property
     def key(self) -> bytes:
@@ -129,6 +130,6 @@ def _parse(content: bytes, filename: str) -> Json:
             f"The attached file {filename} is damaged, so earlier predictions cannot be told from people's work. "
             "Delete it, and they will all be left alone."
         ) from error
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise CellularityError(f"The attached file {filename} is from a later release of this app. Upgrade it.")
     return stored

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from ..errors import CellularityError
 from ..nuclei.classes import LABEL_CLASSES
-from ..vocabulary import CONCEPTS, meaning_of
+from ..vocabulary import CONCEPTS, PROPOSALS, meaning_of
 from .connection import Connection, Json, ServerError
 
 log = logging.getLogger(__name__)
 
 # What a term can be used for, and the concepts whose usual names find it.
-_ROLES = {name: (name,) for name in (*LABEL_CLASSES, "exclude", "checked", "suggestion")} | {
+_ROLES = {name: (name,) for name in (*LABEL_CLASSES, *PROPOSALS, "exclude", "checked", "in situ")} | {
     "roi": ("tumour bed", "roi")
 }
 
@@ -85,7 +85,7 @@ class Terms:
 
 def _named(terms: list[Json], concept: str) -> list[int]:
     fitting = [term for term in terms if meaning_of(term["name"]) == concept]
-    if len(fitting) > 1:
+    if len(fitting) > 1 and concept != "in situ":  # DCIS and LCIS both are
         names = " and ".join(f'"{term["name"]}" (id {term["id"]})' for term in fitting)
         raise CellularityError(
             f"Several terms could mean {concept}: {names}. Choose one when launching, or rename one."

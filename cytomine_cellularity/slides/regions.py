@@ -1,7 +1,9 @@
 """What people drew, and the part of a slide that it leaves to analyse."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import shapely
 from shapely import Geometry
@@ -17,20 +19,52 @@ class Region:
     shape: Geometry
     meaning: str = ""  # "tumour bed" and "in situ" say more of a region to analyse
 
+    @property
+    def bounds_analysis(self) -> bool:
+        """Marking the in situ part of a tumour does not set the rest aside."""
+        return self.kind == "roi" and self.meaning != "in situ"
+
 
 @dataclass(frozen=True)
 class Area:
     """Something that gets scores: one region, or the image as a whole."""
 
     analysed: Geometry
-    excluded_px2: float
+    excluded_px2: float  # by people, and as artefacts
+    spoilt_px2: float = 0.0  # the part of that which is tissue under artefacts
+
+    @property
+    def is_mostly_spoilt(self) -> bool:
+        return self.spoilt_px2 > float(self.analysed.area)
+
+    def without(self, artefact: Geometry, tissue: Geometry) -> "Area":
+        lost = self.analysed.intersection(artefact)
+        if not lost.area:
+            return self
+        spoilt_px2 = self.spoilt_px2 + polygons_of(lost).intersection(tissue).area
+        return Area(polygons_of(self.analysed.difference(artefact)), self.excluded_px2 + lost.area, spoilt_px2)
 
 
 @dataclass(frozen=True)
 class Scope:
+    tissue: Geometry
     whole: Area
-    regions: list[tuple[str, Area]]
-    searched: Geometry  # where nuclei are looked for: the analysed tissue, without the glass that a region may hold
+    areas: list[Area]  # one for each of `regions`, and last the tumour beds together, if `bed`
+    regions: list[str]
+    bed: bool
+    artefacts: dict[str, Geometry] = field(default_factory=dict)  # what each kind took from the whole
+
+    @property
+    def searched(self) -> Geometry:
+        """Where nuclei are looked for: the analysed tissue, without the glass that a region may hold."""
+        analysed = self.whole.analysed
+        return polygons_of(analysed.intersection(self.tissue)) if self.areas else analysed
+
+    def without(self, kind: str, artefact: Geometry) -> "Scope":
+        if artefact.is_empty or (lost := polygons_of(self.whole.analysed.intersection(artefact))).is_empty:
+            return self
+        whole, *areas = (area.without(lost, self.tissue) for area in (self.whole, *self.areas))
+        return replace(self, whole=whole, areas=areas, artefacts=self.artefacts | {kind: lost})
 
 
 def polygons_of(shape: Geometry) -> Geometry:
@@ -56,15 +90,34 @@ def clip_regions(regions: Sequence[Region], slide_box: Box) -> list[Region]:
     return clipped
 
 
-def scope_of(regions: Sequence[Region], tissue: Geometry) -> Scope:
-    """A drawn region counts whole, minus exclusions. With none, the tissue does. Overlaps count once in the whole."""
-    excluded = shapely.union_all([region.shape for region in regions if region.kind == "exclude"])
+def union_of(regions: Sequence[Region], name: str) -> Geometry:
+    """All regions of this kind or meaning."""
+    return polygons_of(shapely.union_all([one.shape for one in regions if name in (one.kind, one.meaning)]))
+
+
+def regions_digest(regions: Sequence[Region]) -> str:
+    """Of all in them that decides a result."""
+    decisive = [(one.name, one.kind, one.meaning, one.shape.wkb_hex) for one in regions if one.kind != "checked"]
+    return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:16]
+
+
+def scope_of(regions: Sequence[Region], tissue: Geometry, artefacts: Mapping[str, Geometry]) -> Scope:
+    """A drawn region counts whole, minus exclusions and artefacts. Overlaps count once in the whole.
+
+    With none, the tissue does, and whatever may hide some.
+    """
+    excluded, bed = union_of(regions, "exclude"), union_of(regions, "tumour bed")
     drawn = [region for region in regions if region.kind == "roi"]
 
     def area(shape: Geometry) -> Area:
-        analysed = polygons_of(shape.difference(excluded))
+        analysed = polygons_of(shape.difference(excluded)) if excluded.area else shape
         return Area(analysed, max(0.0, shape.area - analysed.area))
 
-    whole = area(shapely.union_all([region.shape for region in drawn]) if drawn else tissue)
-    searched = polygons_of(whole.analysed.intersection(tissue)) if drawn else whole.analysed
-    return Scope(whole, [(region.name, area(region.shape)) for region in drawn], searched)
+    shapes = [region.shape for region in drawn]
+    parts = shapes if any(region.bounds_analysis for region in drawn) else [tissue, *artefacts.values(), *shapes]
+    whole = area(shapely.union_all(parts) if len(parts) > 1 else parts[0])
+    areas = [area(shape) for shape in (*shapes, bed) if shape.area]
+    scope = Scope(tissue, whole, areas, [region.name for region in drawn], bool(bed.area))
+    for kind, artefact in artefacts.items():
+        scope = scope.without(kind, artefact)
+    return scope

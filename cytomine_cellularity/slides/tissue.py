@@ -3,12 +3,10 @@
 import cv2
 import numpy as np
 import shapely
-from numpy.typing import NDArray
 from shapely import Geometry
 
+from .masks import Mask, outline_of
 from .slide import Box, PixelSize, Rgb, resized
-
-Mask = NDArray[np.bool_]
 
 CELL_UM = 8.0
 # Both stains absorb green most, and glass, shadows and grey dirt do not. These are levels of 255, and absolute:
@@ -23,12 +21,24 @@ _LARGEST_HOLE_MM2 = 0.5
 _LEAST_STAINED_UM2 = 100.0
 
 
+class Cells:
+    """An overview in cells of about `CELL_UM`, in which single nuclei no longer stand out."""
+
+    def __init__(self, overview: Rgb, slide_box: Box, mpp: PixelSize) -> None:
+        size_um = np.multiply(slide_box[2:], mpp)
+        count = np.clip((size_um / CELL_UM).round(), 1, overview.shape[1::-1]).astype(int)
+        self.rgb, self.side_um = resized(overview, *count.tolist()), float(np.sqrt(np.prod(size_um / count)))
+        self._count, self._slide_px = count, slide_box[2:]
+
+    def shape_of(self, mask: Mask) -> Geometry:
+        """In full-resolution pixels."""
+        return shapely.transform(outline_of(mask), lambda xy: xy * self._slide_px / self._count)
+
+
 def find_tissue(overview: Rgb, slide_box: Box, mpp: PixelSize) -> Geometry:
     """The outline of the stained tissue with its fat and small lumens closed in, in full-resolution pixels."""
-    size_um = np.multiply(slide_box[2:], mpp)
-    cells = np.clip((size_um / CELL_UM).round(), 1, overview.shape[1::-1]).astype(int)
-    cell_um = float(np.sqrt(np.prod(size_um / cells)))
-    plain, faint = _stained(resized(overview, *cells.tolist()))
+    cells = Cells(overview, slide_box, mpp)
+    plain, faint, cell_um = *_stained(cells.rgb), cells.side_um
 
     radius = max(1, round(_FAT_RADIUS_UM / cell_um))
     disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2)
@@ -38,7 +48,7 @@ def find_tissue(overview: Rgb, slide_box: Box, mpp: PixelSize) -> Geometry:
     is_tissue = np.bincount(pieces[plain], minlength=count) >= min(_LEAST_STAINED_UM2 / cell_um**2, plain.size / 2)
     mask = is_tissue[np.asarray(pieces, np.int32)]
     mask |= _holes(mask, _LARGEST_HOLE_MM2 * 1e6 / cell_um**2)
-    return shapely.transform(_outline(mask), lambda xy: xy * slide_box[2:] / cells)
+    return cells.shape_of(mask)
 
 
 def _stained(rgb: Rgb) -> tuple[Mask, Mask]:
@@ -62,10 +72,3 @@ def _holes(mask: Mask, limit_cells: float) -> Mask:
     small = statistics[:, cv2.CC_STAT_AREA] < limit_cells
     small[parts[0, 0]] = False
     return np.asarray(small[np.asarray(parts[1:-1, 1:-1], np.int32)])
-
-
-def _outline(mask: Mask) -> Geometry:
-    """Exactly the cells of the mask, as the union of each row's runs."""
-    rows, columns = np.nonzero(np.diff(mask, axis=1, prepend=False, append=False))
-    runs = shapely.box(columns[::2], rows[::2], columns[1::2], rows[::2] + 1)
-    return shapely.simplify(shapely.union_all(runs), 0)

@@ -1,47 +1,36 @@
 """One slide, from pixels to scores and files. It knows neither where the slide is nor where the files go."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import shapely
-from numpy.typing import NDArray
 from shapely import Geometry
 
 from .. import __version__
 from ..learning.model import Model, calibrated
 from ..learning.suggestions import FIELD_UM, FieldSums, suggest
-from ..nuclei.classes import CLASSES, MALIGNANT, REJECTED
-from ..nuclei.table import Nuclei
-from ..reports import figures
-from ..reports.folder import HEATMAP, NUCLEI
-from ..reports.nuclei_file import NucleiWriter, nuclei_batch
-from ..scores.cellularity import RASTER_PX, cell_mask, covered_px2
+from ..nuclei.classes import CLASSES, MALIGNANT
+from ..reports.folder import NUCLEI
+from ..reports.pictures import write_pictures
+from ..scores.density import Density
+from ..scores.proposals import Proposer
 from ..scores.result import Result, Scores
 from ..scores.tally import Tally
+from ..scores.verdict import ARTEFACTS, USUAL_CRITERIA, Criteria, purity_interval, verdict
+from ..slides.artefacts import find_artefacts
 from ..slides.grid import BLOCK_PX, Grid
-from ..slides.regions import Area, Region, clip_regions, scope_of
-from ..slides.slide import Box, PixelSize, Slide, resized
-from ..slides.tiling import Tile
+from ..slides.masks import coverage
+from ..slides.regions import Area, Region, clip_regions, scope_of, union_of
+from ..slides.slide import Box, PixelSize, Slide
 from ..slides.tissue import CELL_UM, find_tissue
-from .scan import Effort, Scanner, owned, pixels
+from .count import Counts, count_nuclei
+from .scan import Effort, Scanner, pixels
 
 _OVERVIEW_RANGE_PX = (700, 4096)
 _SUGGESTIONS = 4
-
-
-@dataclass(frozen=True)
-class _TileOutcome:
-    nuclei: pa.RecordBatch
-    whole: Tally
-    regions: dict[int, Tally]
-    covered: NDArray[np.uint8]  # the share of each block of the core, of 255
-    fields: FieldSums
 
 
 def analyse(
@@ -53,87 +42,96 @@ def analyse(
     effort: Effort,
     folder: Path,
     on_progress: Callable[[float], None],
+    criteria: Criteria = USUAL_CRITERIA,
 ) -> Result:
-    """Score a slide, and write its nuclei and heat map into `folder`. Any tile that fails fails the slide."""
+    """Score a slide, and write its nuclei and pictures into `folder`. Any tile that fails fails the slide."""
     scanner, slide_box = Scanner(slide, mpp, model.method, effort), slide.levels[0].box
     regions = clip_regions(regions, slide_box)
     side_px = int(np.clip(np.multiply(slide_box[2:], mpp).max() / CELL_UM, *_OVERVIEW_RANGE_PX))
     overview = pixels("The overview", lambda: slide.overview(side_px))
-    scope = scope_of(regions, find_tissue(overview, slide_box, mpp))
+    tissue, artefacts = find_tissue(overview, slide_box, mpp), find_artefacts(overview, slide_box, mpp)
+    scope = scope_of(regions, tissue, artefacts)
 
-    whole, tallies, fields = Tally(), [Tally()] * len(scope.regions), []
-    covered = np.zeros(scanner.box.shrunk(BLOCK_PX)[:1:-1], np.uint8)
-    drawn = [area.analysed for _, area in scope.regions]
-    outcomes = scanner.scan(scope.searched, drawn, partial(_analyse_tile, scanner.grid, model), on_progress)
-    with closing(outcomes), closing(NucleiWriter(folder / NUCLEI)) as writer:
-        for tile, outcome in outcomes:
-            writer.add(outcome.nuclei)
-            whole += outcome.whole
-            for index, tally in outcome.regions.items():
-                tallies[index] += tally
-            covered[tile.core.shrunk(BLOCK_PX).slices] = outcome.covered
-            fields.append(outcome.fields)
+    areas = [area.analysed for area in scope.areas]
+    counts = count_nuclei(scanner, model, scope.searched, areas, folder / NUCLEI, on_progress)
+    scope = scope.without("blur", counts.blurred)
 
-    scores, block_px = _scores(whole, scope.whole, mpp, model), scanner.grid.scale * BLOCK_PX
-    figure = figures.heatmap(overview, slide_box, mpp[0], scope.whole.analysed, covered, block_px, str(scores))
-    figure.save(folder / HEATMAP, compress_level=1)
-    by_region = [
-        (title, _scores(tally, area, mpp, model)) for (title, area), tally in zip(scope.regions, tallies, strict=True)
-    ]
+    scorer = _Scorer(model, mpp[0] * mpp[1], criteria, [])
+    scores, *of_areas = map(scorer.scores, [counts.whole, *counts.areas], [scope.whole, *scope.areas])
+    density = _density(counts, scanner.grid, scope.whole.analysed, tissue)
+    proposer = Proposer(density, mpp, scorer.corrected)
+    drawn_bed = (union_of(regions, "tumour bed"), of_areas[-1].cellularity or 0.0) if scope.bed else None
+    proposed_bed, bed = proposer.bed(drawn_bed, union_of(regions, "in situ"))
+    to_dissect, dissection = proposer.dissection(criteria)
+
     settings = {"version": __version__, "mpp": list(mpp), "tile_px": effort.tile_px, "size_px": list(slide_box[2:])}
-    suggestions = _suggestions(FieldSums.joined(fields).merged(), regions, slide_box, mpp) if fields else []
-    return Result(name, model.name, scores, by_region, suggestions, settings=settings)
+    result = Result(
+        name,
+        model.name,
+        scores,
+        list(zip(scope.regions, of_areas, strict=False)),
+        _suggestions(counts.fields, regions, slide_box, mpp),
+        settings=settings | asdict(criteria) | {"dissection_purity": criteria.wanted_purity},
+        artefacts_mm2={kind: shape.area * scorer.pixel_um2 / 1e6 for kind, shape in scope.artefacts.items()},
+        outlines=[*proposer.contours(), *proposed_bed, *to_dissect],
+        dissection=dissection,
+        bed=bed,
+    )
+    write_pictures(result, overview, scanner.grid, scope, density, folder)
+    return result
 
 
-def _analyse_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei) -> _TileOutcome:
-    classes, probabilities = model.classify(found)
-    # Cells reach across seams, so the neighbours' nuclei in the halo are grown too.
-    cells = cell_mask(found.outline[classes == MALIGNANT], tile.window, model.cell_margin_um / grid.mpp.mean())
+@dataclass(frozen=True)
+class _Scorer:
+    model: Model
+    pixel_um2: float
+    criteria: Criteria
+    flags: list[str]  # of the image, which hold for its regions too
 
-    kept, pixel_um2 = owned(tile, found) & (classes != REJECTED), float(grid.mpp.prod())
-    nuclei, classes, probabilities = found[kept], classes[kept], probabilities[kept]
-    area_um2, labels = nuclei.area_px2 * pixel_um2, np.array(model.labels, object)[classes]
+    def corrected(self, kind: str, raw: float) -> float:
+        return calibrated(raw, self.model.calibration.get(kind))
 
-    def tally(shape: Geometry, rows: NDArray[np.bool_] | slice) -> Tally:
-        return Tally.of(classes[rows], area_um2[rows], covered_px2(cells, tile.window, tile.core, shape) * pixel_um2)
+    def scores(self, tally: Tally, area: Area) -> Scores:
+        analysed_um2, nuclei = area.analysed.area * self.pixel_um2, int(tally.counts.sum())
+        raw = {"purity": tally.purity, "cellularity": tally.cellularity(analysed_um2)}
+        purity, cellularity = (value and self.corrected(kind, value) for kind, value in raw.items())
+        interval = None if purity is None else purity_interval(purity, nuclei, 0.09)
+        flags = [*self.flags, ARTEFACTS] if area.is_mostly_spoilt else self.flags
+        rows = zip(CLASSES, self.model.labels, tally.counts.tolist(), strict=True)
+        counts: dict[str, Any] = {name: count if name == label else None for name, label, count in rows}
+        return Scores(
+            analysed_mm2=analysed_um2 / 1e6,
+            excluded_mm2=area.excluded_px2 * self.pixel_um2 / 1e6,
+            nuclei=nuclei,
+            **counts,
+            purity=purity,
+            purity_area=tally.purity_area,
+            cellularity=cellularity,
+            purity_raw=raw["purity"],
+            cellularity_raw=raw["cellularity"],
+            purity_low=interval[0] if interval else None,
+            purity_high=interval[1] if interval else None,
+            verdict=verdict(interval, tally.counts[MALIGNANT], flags, self.criteria),
+            flags=flags,
+        )
 
-    in_core = cells[tile.core.relative_to(tile.window).shrunk(RASTER_PX).slices]
-    blocks = tile.core.shrunk(BLOCK_PX)
-    return _TileOutcome(
-        nuclei_batch(
-            nuclei.centre * grid.scale, nuclei.outline * grid.scale, labels, probabilities[:, MALIGNANT], area_um2
-        ),
-        tally(tile.searched, slice(None)),
-        {index: tally(shape, shapely.intersects_xy(shape, nuclei.centre)) for index, shape in tile.regions.items()},
-        resized(in_core * np.uint8(255), blocks.width, blocks.height),
-        FieldSums.of((nuclei.centre * grid.mpp // FIELD_UM).astype(np.int64), nuclei.features, probabilities),
+
+def _density(counts: Counts, grid: Grid, analysed: Geometry, tissue: Geometry) -> Density:
+    malignant, nuclei, covered = counts.blocks
+    seen, present = (coverage(shape, 1 / (grid.scale * BLOCK_PX), nuclei.shape) for shape in (analysed, tissue))
+    hidden = present - np.minimum(present, seen)
+    return Density(
+        grid.mpp * BLOCK_PX, grid.mpp * grid.size, malignant, nuclei, np.minimum(covered, seen), seen, hidden
     )
 
 
-def _suggestions(fields: FieldSums, regions: Sequence[Region], slide_box: Box, mpp: PixelSize) -> list[list[float]]:
+def _suggestions(
+    sums: Sequence[FieldSums], regions: Sequence[Region], slide_box: Box, mpp: PixelSize
+) -> list[list[float]]:
     """Boxes in slide pixels. A field that someone has checked has nothing more to teach."""
-    side_px = FIELD_UM / np.array(mpp)
-    checked = shapely.union_all([region.shape for region in regions if region.kind == "checked"])
+    if not sums:
+        return []
+    fields, side_px = FieldSums.joined(sums).merged(), FIELD_UM / np.array(mpp)
     boxes = np.hstack([fields.field * side_px, np.minimum((fields.field + 1) * side_px, slide_box[2:])])
-    fresh = ~shapely.intersects_xy(checked, (boxes[:, :2] + boxes[:, 2:]) / 2)
+    fresh = ~shapely.intersects_xy(union_of(regions, "checked"), (boxes[:, :2] + boxes[:, 2:]) / 2)
     return [boxes[fresh][row].round(2).tolist() for row in suggest(fields[fresh], _SUGGESTIONS)]
-
-
-def _scores(tally: Tally, area: Area, mpp: PixelSize, model: Model) -> Scores:
-    pixel_um2 = mpp[0] * mpp[1]
-    analysed_um2 = area.analysed.area * pixel_um2
-    raw = {"purity": tally.purity, "cellularity": tally.cellularity(analysed_um2)}
-    shown = {kind: value and calibrated(value, model.calibration.get(kind)) for kind, value in raw.items()}
-    rows = zip(CLASSES, model.labels, tally.counts.tolist(), strict=True)
-    counts: dict[str, Any] = {name: count if name == label else None for name, label, count in rows}
-    return Scores(
-        analysed_mm2=analysed_um2 / 1e6,
-        excluded_mm2=area.excluded_px2 * pixel_um2 / 1e6,
-        nuclei=int(tally.counts.sum()),
-        **counts,
-        purity=shown["purity"],
-        purity_area=tally.purity_area,
-        cellularity=shown["cellularity"],
-        purity_raw=raw["purity"],
-        cellularity_raw=raw["cellularity"],
-    )

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CellularityError
-from ..reports.folder import GEOJSON, NUCLEI, SUGGESTIONS, OutputFolder
-from ..reports.nuclei_file import write_geojson, write_suggestions
+from ..reports.folder import GEOJSON, NUCLEI, OutputFolder
+from ..reports.nuclei_file import write_geojson, write_proposals
 from ..scores.result import Result
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def run_batch(
             with folder.draft() as draft:
                 try:
                     result = task.run(name, draft, on_progress)
-                    write_suggestions(result.suggestions, draft / SUGGESTIONS)
+                    write_proposals(result, draft)
                     if geojson:
                         write_geojson(draft / NUCLEI, draft / GEOJSON)
                     log.info("%s: %s", name, result.scores)

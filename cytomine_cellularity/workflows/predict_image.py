@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +13,20 @@ import shapely
 
 from .. import __version__
 from ..errors import CellularityError
-from ..reports.folder import HEATMAP, NUCLEI
+from ..reports.folder import HEATMAP, NUCLEI, PREVIEW
 from ..reports.nuclei_file import read_centres, read_outlines
 from ..scores.result import Result, Scores
+from ..scores.verdict import Criteria
 from ..server.annotations import Annotation, ImageAnnotations
 from ..server.connection import Json, ServerError
 from ..server.history import History
 from ..server.layer import Layer
 from ..server.lessons import drawn_regions
 from ..server.metadata import Domain, read_file
-from ..server.properties import STATUS, show_scores
+from ..server.properties import STATUS, show_proposals, show_scores
 from ..server.record import SUGGESTION, Prediction, Record, ready_to_send
 from ..server.selection import choose_nuclei, fitting_fields
-from ..slides.regions import Region, clip_regions
+from ..slides.regions import Region, clip_regions, regions_digest
 from ..slides.slide import PixelSize
 from .analyse import analyse
 from .batch import failure_text
@@ -40,6 +41,7 @@ _ANALYSIS_SHARE = 0.8  # of an image's progress; the rest is publishing
 class ImagePredictor:
     project: Project
     max_annotations: int
+    criteria: Criteria
     keeps_files: bool  # if not, a finished image's files need not be downloaded
 
     def run(self, image: Json, name: str, folder: Path, on_progress: Callable[[float], None]) -> Result:
@@ -72,8 +74,8 @@ class ImagePredictor:
             return result
 
         domain.set_properties({STATUS: "running"})  # also shows, before any work, whether this account may write here
-        result = analyse(name, slide, mpp, regions, project.model, project.effort, folder, on_progress)
-        areas = [region.shape for region in clip_regions(regions, slide.levels[0].box) if region.kind == "roi"]
+        result = analyse(name, slide, mpp, regions, project.model, project.effort, folder, on_progress, self.criteria)
+        areas = [region.shape for region in clip_regions(regions, slide.levels[0].box) if region.bounds_analysis]
         wanted = self._predictions(result, folder / NUCLEI, areas, mpp[0], run)
         record.finished = None
         self._replace_scored_regions(record, scored)
@@ -81,16 +83,23 @@ class ImagePredictor:
         self._show(result, domain, scored)
         record.finished = {
             "run": run,
+            "regions": regions_digest(regions),
             "terms": {one.label: one.term for one in wanted},
-            "files": {file: _attach(domain, folder / file) for file in (HEATMAP, NUCLEI)},
+            "files": {file: _attach(domain, folder / file) for file in (HEATMAP, NUCLEI, PREVIEW)},
             "result": replace(result, image="").to_json(),  # the project may be made blind later
         }
         record.save()
         return result
 
     def _fingerprint(self, mpp: PixelSize, regions: Sequence[Region]) -> str:
-        shapes = [(region.name, region.kind, region.shape.wkb_hex) for region in regions if region.kind != "checked"]
-        decisive = [__version__, self.project.model.name, mpp, shapes, self.max_annotations]
+        decisive = [
+            __version__,
+            self.project.model.name,
+            mpp,
+            regions_digest(regions),
+            self.max_annotations,
+            astuple(self.criteria),
+        ]
         return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:16]
 
     def _finished(self, record: Record, run: str, folder: Path) -> Result | None:
@@ -116,19 +125,23 @@ class ImagePredictor:
         fields, in_fields = fitting_fields(centres, result.suggestions, self.max_annotations)
         labels, outlines = read_outlines(table, choose_nuclei(centres, areas, mpp, self.max_annotations, in_fields))
         ids = {label: terms.for_label(label) for label in self.project.model.labels if label in labels}
-        try:
-            ids |= {SUGGESTION: terms.for_label(SUGGESTION)} if fields else {}
-        except CellularityError as error:
-            log.warning("No fields are suggested. %s", error)
-            fields = []
-        shapes, user = ready_to_send(np.array([*outlines, *fields], object)), self.project.connection.user
+        proposed = [(one.kind, one.shape) for one in result.outlines] + [(SUGGESTION, field) for field in fields]
+        for kind in dict.fromkeys(kind for kind, _ in proposed):
+            try:
+                ids[kind] = terms.for_label(kind)
+            except CellularityError as error:
+                log.warning("Some outlines are not drawn. %s", error)
+        drawn, user = [*zip(labels, outlines, strict=True), *proposed], self.project.connection.user
+        shapes = ready_to_send(np.array([shape for _, shape in drawn], object))
         return [
             Prediction(shape, label, ids[label], user["id"], bool(user["algo"]), run)
-            for label, shape in zip(labels + [SUGGESTION] * len(fields), shapes, strict=True)
+            for (label, _), shape in zip(drawn, shapes, strict=True)
+            if label in ids
         ]
 
     def _show(self, result: Result, image: Domain, regions: Sequence[Annotation]) -> None:
         show_scores(image, result.scores, result.model)
+        show_proposals(image, result)
         for region, (_, scores) in zip(regions, result.regions, strict=True):
             _show_on_region(region.domain, scores, result.model)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..reports.tables import tables
 from ..scores.result import Result
+from ..scores.verdict import USUAL_CRITERIA, Criteria
 from ..server.connection import Connection
 from .batch import Progress, Task, check_all_analysed, run_batch
 from .predict_image import ImagePredictor
@@ -20,11 +21,12 @@ def predict_project(
     out: Path | None,
     geojson: bool,
     progress: Progress,
+    criteria: Criteria = USUAL_CRITERIA,
 ) -> list[Result]:
     """Raises at the end if any image failed."""
     with running_job(connection, progress) as (job, report):
         project = Project(connection, inputs, effort)
-        predictor = ImagePredictor(project, max_annotations, keeps_files=out is not None)
+        predictor = ImagePredictor(project, max_annotations, criteria, keeps_files=out is not None)
         tasks = [
             Task(
                 project.stem(image),

@@ -1,0 +1,81 @@
+"""Where on a slide the nuclei are, in small blocks. Shapes here are in µm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from shapely import Geometry
+
+from ..slides.masks import Mask, coverage, outline_of
+from ..slides.regions import polygons_of
+
+
+@dataclass(frozen=True)
+class Content:
+    malignant: int
+    nuclei: int
+    uncounted: float  # nuclei to expect in the tissue that was not analysed
+    covered_um2: float
+    analysed_um2: float
+
+    @property
+    def purity(self) -> float | None:
+        return self.malignant / self.nuclei if self.nuclei else None
+
+    @property
+    def cellularity(self) -> float | None:
+        return min(1.0, self.covered_um2 / self.analysed_um2) if self.analysed_um2 else None
+
+
+@dataclass(frozen=True)
+class Density:
+    block_um: NDArray[np.float64]  # (x, y)
+    size_um: NDArray[np.float64]  # of the slide, which may end within a block
+    malignant: NDArray[Any]
+    nuclei: NDArray[Any]
+    # Shares of each block, of 255.
+    covered: NDArray[Any]  # by malignant cells
+    analysed: NDArray[Any]
+    hidden: NDArray[Any]  # tissue that is excluded, or outside the regions
+
+    def pooled(self, side_um: float) -> "Density":
+        """The same in larger blocks."""
+        factor = max(1, round(side_um / self.block_um.mean()))
+
+        def mean(layer: NDArray[Any]) -> NDArray[Any]:
+            padded = np.pad(layer, [(0, -length % factor) for length in layer.shape]).astype(np.float32)
+            return cv2.resize(padded, None, fx=1 / factor, fy=1 / factor, interpolation=cv2.INTER_AREA)
+
+        counts = (mean(layer) * factor**2 for layer in (self.malignant, self.nuclei))
+        shares = map(mean, (self.covered, self.analysed, self.hidden))
+        return Density(self.block_um * factor, self.size_um, *counts, *shares)
+
+    def smoothed(self, layer: NDArray[Any], sigma_um: float) -> NDArray[Any]:
+        sigma = sigma_um / self.block_um.mean()
+        return cv2.GaussianBlur(layer.astype(np.float32), (0, 0), sigma, borderType=cv2.BORDER_CONSTANT)
+
+    def local_cellularity(self, sigma_um: float) -> NDArray[Any]:
+        """Over analysed blocks only, or the glass would thin out the tissue's edge."""
+        covered, analysed = (self.smoothed(layer, sigma_um) for layer in (self.covered, self.analysed))
+        return np.asarray(np.minimum(covered / np.maximum(analysed, 1e-3), 1))
+
+    def shape_of(self, mask: Mask) -> Geometry:
+        shape = shapely.transform(outline_of(mask), lambda xy: xy * self.block_um)
+        return polygons_of(shape.intersection(shapely.box(0, 0, *self.size_um)))
+
+    def inside(self, shape: Geometry) -> Content:
+        if shape.is_empty:
+            return Content(0, 0, 0, 0, 0)
+        left, top, right, bottom = (np.reshape(shape.bounds, (2, 2)) // self.block_um).clip(0).astype(int).ravel()
+        layers = self.malignant, self.nuclei, self.covered, self.analysed, self.hidden
+        near = [layer[top : bottom + 1, left : right + 1] for layer in layers]
+        share = coverage(shapely.transform(shape, lambda xy: xy / self.block_um - (left, top)), 1, near[0].shape)
+        malignant, nuclei, covered, analysed, hidden = (
+            cv2.sumElems(cv2.multiply(layer, share, dtype=cv2.CV_16U))[0] / 255 for layer in near
+        )
+        share_um2 = float(self.block_um.prod()) / 255
+        uncounted = hidden * nuclei / max(analysed, 1)
+        return Content(round(malignant), round(nuclei), uncounted, covered * share_um2, analysed * share_um2)

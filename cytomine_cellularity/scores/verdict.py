@@ -1,0 +1,51 @@
+"""Whether there is enough tumour to sequence, given how wrong a purity can be."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+ADEQUATE, BORDERLINE, INADEQUATE, NOT_ASSESSABLE = "adequate", "borderline", "inadequate", "not assessable"
+UNFAMILIAR, PIXEL_SIZE, ARTEFACTS = "unfamiliar tissue", "pixel size", "artefacts"
+FLAG_TEXTS = {
+    UNFAMILIAR: "The tissue is unlike any that the model learned from. Label a few fields, and train.",
+    PIXEL_SIZE: "The size of the nuclei contradicts the pixel size. Check it.",
+    ARTEFACTS: "Artefacts hide most of the tissue.",
+}
+Z_90 = 1.645
+_DISSECTION_MARGIN = 0.1
+
+
+@dataclass(frozen=True)
+class Criteria:
+    threshold: float = 0.2
+    fewest_malignant: int = 100
+    dissection_purity: float | None = None
+
+    @property
+    def wanted_purity(self) -> float:
+        """By default above the threshold, since an outline that only just reaches it would be borderline."""
+        default = min(1.0, round(self.threshold + _DISSECTION_MARGIN, 6))
+        return default if self.dissection_purity is None else self.dissection_purity
+
+
+USUAL_CRITERIA = Criteria()
+
+
+def counting_variance(purity: float, nuclei: int) -> float:
+    """With two nuclei of each kind added (Agresti and Coull), so that none of three is no certainty."""
+    share = (purity * nuclei + 2) / (nuclei + 4)
+    return share * (1 - share) / (nuclei + 4)
+
+
+def purity_interval(purity: float, nuclei: int, patient_error: float) -> tuple[float, float]:
+    """90%. `patient_error` is the standard deviation, over held-out patients, that more nuclei do not reduce."""
+    reach = Z_90 * math.sqrt(patient_error**2 + counting_variance(purity, nuclei))
+    return max(0.0, purity - reach), min(1.0, purity + reach)
+
+
+def verdict(interval: tuple[float, float] | None, malignant: int, flags: Sequence[str], criteria: Criteria) -> str:
+    if interval is None or flags:
+        return NOT_ASSESSABLE
+    if interval[1] < criteria.threshold or malignant < criteria.fewest_malignant:
+        return INADEQUATE
+    return ADEQUATE if interval[0] >= criteria.threshold else BORDERLINE

@@ -1,0 +1,45 @@
+"""Between masks of cells and shapes."""
+
+from collections.abc import Iterable
+
+import cv2
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from shapely import Geometry
+
+Mask = NDArray[np.bool_]
+FRACTION_BITS = 4
+
+
+def disc(radius: float) -> NDArray[np.uint8]:
+    steps = np.arange(-int(radius), int(radius) + 1)
+    return np.asarray(np.hypot(steps, steps[:, None]) <= radius, np.uint8)
+
+
+def outline_of(mask: Mask) -> Geometry:
+    """Exactly the cells of the mask, as the union of each row's runs."""
+    rows, columns = np.nonzero(np.diff(mask, axis=1, prepend=False, append=False))
+    runs = shapely.box(columns[::2], rows[::2], columns[1::2], rows[::2] + 1)
+    return shapely.simplify(shapely.union_all(runs), 0)
+
+
+def fixed_point(xy: NDArray[np.float64]) -> NDArray[np.int32]:
+    """As OpenCV draws with `shift=FRACTION_BITS`, counting from pixel centres."""
+    return np.asarray(np.rint((xy - 0.5) * 2**FRACTION_BITS), np.int32)
+
+
+def rings_of(shapes: Iterable[Geometry], zoom: float | NDArray[np.float64] = 1.0) -> list[NDArray[np.int32]]:
+    rings = shapely.get_rings(shapely.get_parts(np.array(list(shapes), object)))
+    return [fixed_point(shapely.get_coordinates(ring) * zoom) for ring in rings]
+
+
+def filled(rings: Iterable[NDArray[np.int32]], size: tuple[int, ...]) -> NDArray[np.uint8]:
+    """1 in every pixel that the rings hold or touch. `size` is (rows, columns)."""
+    return np.asarray(cv2.fillPoly(np.zeros(size[:2], np.uint8), list(rings), 1, shift=FRACTION_BITS), np.uint8)
+
+
+def coverage(shape: Geometry, zoom: float | NDArray[np.float64], size: tuple[int, ...]) -> NDArray[np.uint8]:
+    """The share of each pixel (of 255) that the shape covers, taking every pixel on its outline as half."""
+    rings = rings_of([shape], zoom)
+    return np.asarray(cv2.polylines(filled(rings, size) * 255, rings, True, 128, shift=FRACTION_BITS), np.uint8)
