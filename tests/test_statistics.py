@@ -3,8 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import optimize, stats
 
 from cytomine_cellularity.learning.calibration import read_ratings
+from cytomine_cellularity.nuclei.classes import allowed_classes
+from cytomine_cellularity.scores.nuclei import NucleusPairs, judge_nuclei
+from cytomine_cellularity.scores.purity_fit import fit_purity
 from cytomine_cellularity.scores.raters import MEAN_OF_RATERS, RatedArea, Statistics, compare_with_raters
 from cytomine_cellularity.scores.statistics import GRADES, QUARTERS, binned, icc, prediction_probability, tau_b
 
@@ -74,3 +78,31 @@ def test_each_comparison_takes_the_areas_that_both_scored():
     with_a = found.comparisons[1].statistics
     assert (with_a.bias, with_a.below_20, with_a.found_below_20) == (pytest.approx(0.1), 2, 0.5)
     assert found.comparisons[3].mean_distance == pytest.approx(0.15)
+
+
+def test_alpha_and_its_bounds_equal_a_general_curve_fit():
+    def curve(gamma, log_alpha):
+        return 1 / (1 + np.exp(log_alpha) * gamma)
+
+    scored = np.linspace(0.1, 0.9, 10)
+    counted = curve(1 / scored - 1, np.log(0.5688)) + np.random.default_rng(0).normal(0, 0.04, 10)
+    fit = fit_purity([*zip(scored, counted, curve(1 / counted - 1, np.log(0.6)), strict=True), (0, 0.2, 0.3)])
+    (best,), ((variance,),) = optimize.curve_fit(curve, 1 / scored - 1, counted, [0])
+    expected = np.exp([best, *stats.t.interval(0.95, 9, best, np.sqrt(variance))])
+    assert (fit.alpha.value, fit.alpha.low, fit.alpha.high) == pytest.approx(expected, rel=1e-3)
+    assert fit.alpha.low < 0.5688 < fit.alpha.high
+    assert (fit.beta, fit.alpha_by_area.value) == pytest.approx((0.6, 0.6 * fit.alpha.value), rel=0.03)
+    assert fit_purity(fit.points[:5]).alpha is fit_purity([(score, 0, 0) for score in scored]).alpha is None
+
+
+def test_azimis_table_2_gives_his_figures_and_undecidable_labels_add_nothing():
+    cells = [479, 4, 10, 473, 50]
+    labels = np.repeat(["malignant", "malignant", "non-cancer", "non-cancer", "epithelial"], cells)
+    calls, no = np.repeat(["malignant", "non-cancer"] * 2 + ["malignant"], cells), np.zeros(len(labels), bool)
+    allowed = np.column_stack([allowed_classes(labels), no])
+    pairs = NucleusPairs(labels, np.zeros((len(no), 2)), allowed, calls, 1.0 * (calls == "malignant"), no, no)
+    found = judge_nuclei(pairs, ("malignant", *["non-cancer"] * 3))
+    assert (round(found.accuracy.value, 3), found.accuracy.of) == (0.986, 966)
+    (figures,) = found.classes.values()
+    assert (figures.sensitivity.value, figures.specificity.value) == (479 / 483, 473 / 483)
+    assert found.auc == pytest.approx(found.accuracy.value)

@@ -9,6 +9,7 @@ import click
 from .. import __version__
 from ..errors import CellularityError
 from .demo import demo
+from .evaluate import evaluate
 from .job import job
 from .models import models
 from .predict import predict
@@ -23,7 +24,9 @@ class _Program(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Program, commands=[predict, train, models, demo, job], context_settings={"max_content_width": 110})
+@click.group(
+    cls=_Program, commands=[predict, train, evaluate, models, demo, job], context_settings={"max_content_width": 110}
+)
 @click.version_option(__version__, prog_name="cytomine-cellularity")
 def program() -> None:
     """Tumour purity and cellularity from H&E slides, on Cytomine and on disk. For research use only."""

@@ -7,6 +7,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..scores.purity_fit import PurityFit
 from ..scores.raters import Comparison
 
 BLUE, ORANGE, GREY = "#1f5fa8", "#c8590a", "#777777"
@@ -41,4 +42,25 @@ def agreement_plot(comparison: Comparison) -> str:
     if found:
         text = "Bias\n{:+.1f}\n\n95% limits\n{:+.1f} to\n{:+.1f}".format(*levels)
         differences.text(1.04, 0.5, text, color=ORANGE, verticalalignment="center", transform=differences.transAxes)
+    return data_uri(figure)
+
+
+def purity_plot(fit: PurityFit) -> str:
+    """Figure 4 of Azimi et al.: the model's purities against the gamma that the raters' score implies."""
+    scored, by_count, by_area = np.array(fit.points).T
+    gammas = (1 - scored) / scored
+    span = np.geomspace(min(0.05, gammas.min() / 1.3), max(20, gammas.max() * 1.3))
+    figure = Figure(figsize=(8.6, 3.8))
+    axes = figure.add_axes((0.08, 0.14, 0.56, 0.83))
+    axes.plot(span, 100 / (1 + span), color="black", linewidth=1, label="Raters: alpha = 1")
+    axes.scatter(gammas, 100 * by_count, s=22, color=BLUE, alpha=0.7, linewidths=0, label="Model, by count")
+    axes.scatter(gammas, 100 * by_area, s=22, marker="s", color="none", edgecolors=ORANGE, label="Model, by area")
+    if alpha := fit.alpha:
+        axes.plot(span, 100 / (1 + alpha.value * span), color=BLUE, label=f"Fit by count: alpha = {alpha.value:.2f}")
+        if alpha.low and alpha.high:
+            bounds = 100 / (1 + np.outer([alpha.low, alpha.high], span))
+            axes.fill_between(span, *bounds, color=BLUE, alpha=0.15, linewidth=0, label="95% bounds")
+    axes.set(xscale="log", ylim=PERCENT_RANGE, xlabel="Gamma, from the raters' mean score", ylabel="Purity (%)")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.legend(loc="center left", bbox_to_anchor=(1.02, 0.5), frameon=False)
     return data_uri(figure)

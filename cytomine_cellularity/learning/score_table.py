@@ -1,0 +1,69 @@
+"""Reads a table of pathologists' scores: a column for each rater, a row for each rater, or BreastPathQ's layout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import CellularityError
+from ..slides.tables import Row, read_table, rows_by_image
+from .calibration import KINDS, read_ratings
+
+_LAYOUTS = (
+    "A table of scores has the column image, and cellularity or purity (with rater, if there are several) or columns "
+    "like score.cellularity.anna. Or it has BreastPathQ's slide, rid and y."
+)
+
+
+@dataclass(frozen=True)
+class ScoreTable:
+    # As in a `Lesson`: for each image, the properties of regions by name, and its own under None.
+    values: dict[Path, dict[str | None, dict[str, str]]]
+    other_rows: int  # of images that were not asked for
+
+
+def read_score_table(path: Path, images: Sequence[Path]) -> ScoreTable:
+    rows = _rows(path)
+    # All rows have a say in a rater's scale, so that a score does not change with the images that are chosen.
+    ratings = read_ratings(dict(enumerate(rows)), lambda number: f"{path}, {rows[number]['image']}")
+    if not ratings:
+        raise CellularityError(f"{path} holds no score. {_LAYOUTS}")
+    for number, kinds in ratings.items():
+        for kind, raters in kinds.items():
+            rows[number] = {name: text for name, text in rows[number].items() if name.split(".")[:2] != ["score", kind]}
+            rows[number] |= {f"score.{kind}.{rater}": f"{100 * score:.6f}%" for rater, score in raters.items()}
+    values: dict[Path, dict[str | None, dict[str, str]]] = {image: {} for image in images}
+    by_image = rows_by_image(rows, path, images)
+    for image, own in by_image.items():
+        for row in own:
+            for name, text in row.items():
+                if text and (name == "patient" or name.startswith("score.")):
+                    area = None if name == "patient" else row.get("region") or None
+                    if values[image].setdefault(area, {}).setdefault(name, text) != text:
+                        raise CellularityError(
+                            f"{path} has two values of {name} for {row['image']}. If they are of different raters or "
+                            "regions, say which in a column called rater or region."
+                        )
+    return ScoreTable(values, len(rows) - sum(map(len, by_image.values())))
+
+
+def _rows(path: Path) -> list[Row]:
+    """With every score under `score.<kind>.<rater>`."""
+    try:
+        rows = read_table(path, ["image"])
+    except CellularityError as error:
+        try:
+            patches = read_table(path, ["slide", "rid", "y"])
+        except CellularityError:
+            raise CellularityError(f"{error}\n{_LAYOUTS}") from error
+        rows = [
+            {"patient": row["slide"], **row, "image": f"{row['slide']}_{row['rid']}", "cellularity": row["y"]}
+            for row in patches
+        ]
+    if rows and "purity_raw" in rows[0]:  # people may add their columns to summary.csv, but its own are no scores
+        if not any(name.startswith("score.") for name in rows[0]):
+            raise CellularityError(f"{path} is this program's own output. Add columns like score.cellularity.anna.")
+        return rows
+    return [
+        row | {f"score.{kind}.{row.get('rater') or 'pathologist'}": row[kind] for kind in KINDS if row.get(kind)}
+        for row in rows
+    ]
