@@ -145,7 +145,7 @@ def test_each_layout_of_scores_gives_the_same_figures(patches, tmp_path):
     images, rows = patches
     scores = pd.DataFrame({"image": rows.index, "y": (rows.cellularity * 0.8).round(2).to_numpy()})
     layouts = [
-        scores.assign(slide=7, rid=range(6)).drop(columns="image"),
+        scores.assign(slide=7, rid=np.arange(6.0)).drop(columns="image"),
         scores.rename(columns={"y": "Cellularity"}),
         scores.assign(**{"score.cellularity.Pathologist": (scores.y * 100).round()}),
     ]
@@ -165,7 +165,7 @@ def test_raters_blanks_failures_and_alpha(patches, tmp_path):
     hostile = "=<script>$x"
     table = [(name, "anna", score) for name, score in halved.items()]
     table += [("empty", "anna", 0), ("broken", "anna", 0.5), ("elsewhere", "anna", 0.5)]
-    table += [("7_0", hostile, halved.iloc[0]), ("7_1", hostile, None)]
+    table += [("7_0", hostile, halved.iloc[0]), ("7_1", hostile, None), ("7_2", hostile, "NA")]
     file = saved(pd.DataFrame(table, columns=["image", "rater", "purity"]), tmp_path / "scores.csv")
     stored = evaluated(tmp_path, *images, empty, broken, "--scores", file, expect=1)
     assert list(stored["failures"]) == ["broken.tif"]
@@ -180,9 +180,8 @@ def test_raters_blanks_failures_and_alpha(patches, tmp_path):
     assert set(pairs.rater) == {"anna", f"'{hostile}"}
     mixed = pairs.query("0 < model < 1")
     assert np.allclose(1 / (1 + mixed.beta * mixed.gamma), mixed.purity_area, atol=1e-4)
-    assert np.allclose(
-        *(np.array(stored["held_out"]["purity_fit"]["points"]).T[:2] ** -1 - 1) * [[0.5], [1]], atol=1e-3
-    )
+    raters_gamma, models_gamma, _ = 1 / np.transpose(stored["held_out"]["purity_fit"]["points"]) - 1
+    assert np.allclose(models_gamma, 0.5 * raters_gamma, atol=1e-3)
 
 
 def test_scored_regions_get_the_scores_that_predict_gives_them(sample, tmp_path):
@@ -195,6 +194,13 @@ def test_scored_regions_get_the_scores_that_predict_gives_them(sample, tmp_path)
     pairs = pd.read_csv(tmp_path / "out" / "evaluation-scores.csv").sort_values("score")
     expected = [*pd.read_csv(tmp_path / "found" / "regions.csv").cellularity, row.cellularity]
     assert pairs.model.tolist() == pytest.approx(expected)
+
+
+def test_a_tables_pixel_size_is_used(sample, tmp_path):
+    row, _ = predict(sample[0], tmp_path / "found", "--mpp", 0.3)
+    (tmp_path / "scores.csv").write_text("image,mpp,purity\nsample,0.3,50%")
+    stored = evaluated(tmp_path, sample[0], "--scores", tmp_path / "scores.csv")
+    assert stored["held_out"]["scores"]["purity"]["comparisons"][0]["pairs"] == [pytest.approx([0.5, row.purity], 1e-5)]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from .model import calibrated
 Key = TypeVar("Key")
 KINDS = ("cellularity", "purity")
 FEWEST_SCORED = 6
+_BLANKS = ("", "na", "n/a", "#n/a", "nan")  # as R, spreadsheets and QuPath write a missing value
 _LEAST_SPREAD = 0.1  # of the counted scores: a line through a narrower cloud says nothing about the rest
 
 
@@ -48,7 +49,7 @@ def read_ratings(
     for area, properties in values.items():
         for name, text in properties.items():
             named = re.fullmatch(rf"score\.({'|'.join(KINDS)})(?:\.(.*))?", name.strip().casefold())
-            if named and text is not None and str(text).strip():
+            if named and text is not None and str(text).strip().casefold() not in _BLANKS:
                 by_rater[named[0], named[1], named[2] or "unnamed rater"][area] = str(text).strip()
     given: dict[Key, dict[str, dict[str, float]]] = {}
     for (name, kind, rater), texts in by_rater.items():

@@ -1,11 +1,12 @@
 """Reads a table of pathologists' scores: a column for each rater, a row for each rater, or BreastPathQ's layout."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CellularityError
-from ..slides.tables import Row, read_table, rows_by_image
+from ..slides.tables import Row, number_in, read_table, rows_by_image
 from .calibration import KINDS, read_ratings
 
 _LAYOUTS = (
@@ -18,6 +19,7 @@ _LAYOUTS = (
 class ScoreTable:
     # As in a `Lesson`: for each image, the properties of regions by name, and its own under None.
     values: dict[Path, dict[str | None, dict[str, str]]]
+    mpp: dict[Path, float]
     other_rows: int  # of images that were not asked for
 
 
@@ -30,7 +32,7 @@ def read_score_table(path: Path, images: Sequence[Path]) -> ScoreTable:
     for number, kinds in ratings.items():
         for kind, raters in kinds.items():
             rows[number] = {name: text for name, text in rows[number].items() if name.split(".")[:2] != ["score", kind]}
-            rows[number] |= {f"score.{kind}.{rater}": f"{100 * score:.6f}%" for rater, score in raters.items()}
+            rows[number] |= {f"score.{kind}.{rater}": f"{100 * score:.8g}%" for rater, score in raters.items()}
     values: dict[Path, dict[str | None, dict[str, str]]] = {image: {} for image in images}
     by_image = rows_by_image(rows, path, images)
     for image, own in by_image.items():
@@ -43,7 +45,8 @@ def read_score_table(path: Path, images: Sequence[Path]) -> ScoreTable:
                             f"{path} has two values of {name} for {row['image']}. If they are of different raters or "
                             "regions, say which in a column called rater or region."
                         )
-    return ScoreTable(values, len(rows) - sum(map(len, by_image.values())))
+    mpp = {image: number_in(row, "mpp", path) for image, own in by_image.items() for row in own if row.get("mpp")}
+    return ScoreTable(values, mpp, len(rows) - sum(map(len, by_image.values())))
 
 
 def _rows(path: Path) -> list[Row]:
@@ -53,8 +56,9 @@ def _rows(path: Path) -> list[Row]:
     except CellularityError as error:
         try:
             patches = read_table(path, ["slide", "rid", "y"])
-        except CellularityError:
-            raise CellularityError(f"{error}\n{_LAYOUTS}") from error
+        except CellularityError as second:
+            raise CellularityError("\n".join(dict.fromkeys([str(error), str(second), _LAYOUTS]))) from error
+        patches = [row | {name: _whole(row[name]) for name in ("slide", "rid")} for row in patches]
         rows = [
             {"patient": row["slide"], **row, "image": f"{row['slide']}_{row['rid']}", "cellularity": row["y"]}
             for row in patches
@@ -67,3 +71,8 @@ def _rows(path: Path) -> list[Row]:
         row | {f"score.{kind}.{row.get('rater') or 'pathologist'}": row[kind] for kind in KINDS if row.get(kind)}
         for row in rows
     ]
+
+
+def _whole(number: str) -> str:
+    """An id that a program took for a quantity, and wrote as 12.0 or 99,861."""
+    return re.sub(r"[.,]0$|(?<=\d)[,\s](?=\d{3}$)", "", number)

@@ -43,6 +43,8 @@ def evaluate_files(
     if scores:
         table = read_score_table(scores, images.paths)
         lessons = {path: _with_values(lesson, table.values[path]) for path, lesson in lessons.items()}
+        for path, mpp in table.mpp.items():
+            images.entries[path] = replace(images.entries[path], mpp=images.entries[path].mpp or mpp)
         notes = [f"Rows of {scores.name} for other images: {table.other_rows:,} left out."] if table.other_rows else []
     out.mkdir(parents=True, exist_ok=True)
     unique = len({path.name for path in images.paths}) == len(images.paths)
