@@ -13,6 +13,7 @@ from .evaluate import evaluate
 from .job import job
 from .models import models
 from .predict import predict
+from .report import report
 from .train import train
 
 
@@ -25,7 +26,9 @@ class _Program(click.Group):
 
 
 @click.group(
-    cls=_Program, commands=[predict, train, evaluate, models, demo, job], context_settings={"max_content_width": 110}
+    cls=_Program,
+    commands=[predict, train, evaluate, report, models, demo, job],
+    context_settings={"max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="cytomine-cellularity")
 def program() -> None:

@@ -1,0 +1,166 @@
+"""Groups slides into cases, and gives each its residual cancer burden or the reason why it has none."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from . import entered
+from .bed import Bed
+from .burden import burden_class, residual_cancer_burden
+from .result import Result
+from .standing import FAILED, OK, Standing
+from .verdict import NOT_ASSESSABLE
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Case:
+    name: str
+    images: list[str]
+    nodes_positive: int | None = None
+    metastasis_mm: float | None = None
+    diameters_mm: Sequence[float] | None = None
+    diameters_from: str = ""  # "entered", "drawn" or "proposed"
+    bed_proposed: bool | None = None  # whether any of the cellularity is from a bed that nobody drew
+    cellularity: float | None = None
+    in_situ_share: float | None = None
+    rcb: float | None = None
+    obstacles: list[str] = field(default_factory=list)  # why there is no RCB
+    caveats: list[str] = field(default_factory=list)
+
+    @property
+    def rcb_class(self) -> str | None:
+        return None if self.rcb is None else burden_class(self.rcb)
+
+    @property
+    def message(self) -> str:
+        return " ".join(self.obstacles or self.caveats)
+
+
+def cases_of(slides: Sequence[Standing]) -> list[Case]:
+    """A slide that has nodes or a bed entered, but no case, is a case of its own."""
+    groups: defaultdict[tuple[str, str], list[Standing]] = defaultdict(list)
+    names: dict[tuple[str, str], str] = {}
+    for slide in slides:
+        named = [((name.casefold(), ""), name) for name in _text(slide, entered.CASE).split(entered.EITHER) if name]
+        if not named and any(_text(slide, key) for key in (entered.NODES, entered.METASTASIS, entered.BED)):
+            named = [(("", slide.result.image), slide.result.image)]
+        for key, name in dict(named).items():
+            groups[key].append(slide)
+            names.setdefault(key, name)
+    strays = [one.result.image for one in slides if one.status == FAILED and not one.result.values]
+    return [_assess(names[key], groups[key], strays if key[0] else []) for key in sorted(groups)]
+
+
+def _assess(name: str, slides: Sequence[Standing], strays: Sequence[str]) -> Case:
+    case = Case(name, [slide.result.image for slide in slides])
+    listed = max(int(slide.result.values.get(entered.LISTED_SLIDES, 0)) for slide in slides)
+    if listed > len(slides):
+        case.obstacles.append(f"The manifest lists {listed} slides of this case, and not all are analysed with it.")
+    if strays:
+        case.obstacles.append(f"{strays[0]} failed, and may be of this case. Run report with --manifest.")
+    case.obstacles += _unusable(slides)
+    if not case.obstacles:
+        _measure(case, [slide.result for slide in slides])
+    _read_bed(case, slides)
+    _read_nodes(case, slides)
+    if not case.obstacles:
+        assert case.diameters_mm and case.cellularity and case.nodes_positive is not None
+        case.rcb = residual_cancer_burden(
+            case.diameters_mm, case.cellularity, case.in_situ_share or 0, case.nodes_positive, case.metastasis_mm or 0
+        )
+    return case
+
+
+def _unusable(slides: Sequence[Standing]) -> Iterator[str]:
+    for slide in slides:
+        image, scores = slide.result.image, slide.result.scores
+        if slide.status != OK:
+            yield f"{image} failed." if slide.status == FAILED else f"{image} is {slide.status}."
+        elif scores and scores.verdict == NOT_ASSESSABLE:
+            yield f"{image} is not assessable."
+        if entered.EITHER in _text(slide, entered.CASE):
+            yield f"{image} is entered under several cases."
+
+
+def _measure(case: Case, results: Sequence[Result]) -> None:
+    """Cellularity is weighted by each bed's area, and the in situ share by each bed's area of tumour."""
+    beds = {one.image: (one.bed, _area_mm2(one, one.bed)) for one in results if one.bed}
+    tumour_mm2 = sum(area * bed.cellularity for bed, area in beds.values())
+    if not tumour_mm2:
+        case.obstacles.append("No focus of tumour was found. Only a pathologist can declare a complete response.")
+        return
+    case.cellularity = tumour_mm2 / sum(area for _, area in beds.values())
+    in_situ_mm2 = sum(area * bed.cellularity * (bed.in_situ_share or 0) for bed, area in beds.values())
+    case.in_situ_share, case.bed_proposed = in_situ_mm2 / tumour_mm2, not all(bed.drawn for bed, _ in beds.values())
+    if case.in_situ_share >= 1:
+        case.obstacles.append("All the tumour is in situ. Only a pathologist can declare a complete response.")
+    caveats = {
+        "The bed is only proposed{}: no pathologist has drawn it.": [
+            n for n, (bed, _) in beds.items() if not bed.drawn
+        ],
+        "No in situ region is drawn{}, so that share is assumed 0.": [
+            name for name, (bed, _) in beds.items() if bed.in_situ_share is None
+        ],
+        "No bed is drawn or found{}, which the cellularity leaves out.": [n for n in case.images if n not in beds],
+    }
+    for text, images in caveats.items():
+        if images:
+            case.caveats.append(text.format(f" on {', '.join(images)}" if images != case.images else ""))
+
+
+def _area_mm2(result: Result, bed: Bed) -> float:
+    """A drawn bed is all that is analysed, unless other regions lie outside it."""
+    proposed = [one.area_mm2 for one in result.outlines if one.kind == "proposed bed"]
+    analysed_mm2 = result.scores.analysed_mm2 if result.scores else 0
+    return proposed[0] if proposed else min(analysed_mm2, bed.diameters_mm[0] * bed.diameters_mm[1])
+
+
+def _read_bed(case: Case, slides: Sequence[Standing]) -> None:
+    beds = [slide.result.bed for slide in slides if slide.result.bed and slide.status == OK]
+    if any(_text(slide, entered.BED) for slide in slides):
+        case.diameters_mm = _agreed(case, slides, entered.BED, entered.read_bed_mm, "two diameters, like 20 x 10")
+        case.diameters_from = "entered"
+        longest_mm = max((bed.diameters_mm[0] for bed in beds), default=0)
+        if case.diameters_mm and case.diameters_mm[0] < longest_mm / 2:
+            case.caveats.append(f"The bed on a slide is {longest_mm:.1f} mm long. Check that {entered.BED} is in mm.")
+    elif len(slides) > 1:
+        case.obstacles.append(f"A bed over several slides cannot be measured. Enter {entered.BED}, like 20 x 10.")
+    elif beds:
+        case.diameters_mm, case.diameters_from = beds[0].diameters_mm, "drawn" if beds[0].drawn else "proposed"
+
+
+def _read_nodes(case: Case, slides: Sequence[Standing]) -> None:
+    before = len(case.obstacles)
+    nodes = case.nodes_positive = _agreed(case, slides, entered.NODES, entered.read_nodes, "a count, like 2")
+    size = case.metastasis_mm = _agreed(
+        case, slides, entered.METASTASIS, entered.read_metastasis_mm, "a size, like 3.5"
+    )
+    if len(case.obstacles) > before:
+        return
+    if nodes is None:
+        case.obstacles.append(f"Enter {entered.NODES}: nodes are never assumed to be negative.")
+    elif nodes and not size:
+        case.obstacles.append(f"With positive nodes, enter the size of the largest metastasis as {entered.METASTASIS}.")
+    elif size and not nodes:
+        case.obstacles.append(f"{entered.NODES} is 0, but {entered.METASTASIS} is {size:g}. Correct one of them.")
+
+
+def _agreed(
+    case: Case, slides: Sequence[Standing], key: str, read: Callable[[str], Value | None], wanted: str
+) -> Value | None:
+    """The value that the slides give. It need be on only one of them."""
+    values = {text: read(text) for slide in slides if (text := _text(slide, key))}
+    if unread := [text for text, value in values.items() if value is None]:
+        case.obstacles.append(f'{key} is "{unread[0]}". Write {wanted}.')
+    elif len(set(values.values())) > 1:
+        case.obstacles.append(f"The slides disagree on {key}: {' and '.join(values)}.")
+    else:
+        return next(iter(values.values()), None)
+    return None
+
+
+def _text(slide: Standing, key: str) -> str:
+    return entered.filled_in(slide.result.values.get(key, ""))

@@ -1,0 +1,105 @@
+"""Reads where an image of a project stands. It reads no pixels and no nuclei, and writes nothing."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..errors import CellularityError
+from ..reports.folder import PREVIEW
+from ..scores.entered import EITHER
+from ..scores.result import Result
+from ..scores.standing import Standing
+from ..slides.regions import regions_digest
+from .annotations import Annotation, ImageAnnotations
+from .connection import Connection, Json, Outcome, ServerError
+from .history import History
+from .lessons import drawn_regions
+from .metadata import Domain, read_file
+from .properties import STATUS
+from .record import _FILE, Prediction, Record, _parse
+from .slide import ServerSlide
+from .terms import Terms
+
+
+class _Glance(History):
+    """Enough of a history to tell regions from our nuclei, without listing thousands of those or parsing them."""
+
+    def __init__(self, annotations: ImageAnnotations, domain: Domain, stored: Json) -> None:
+        self.annotations, self.checked = annotations, []
+        self.record = Record(domain, [Prediction(**entry) for entry in stored["predictions"]])
+
+
+@dataclass(frozen=True)
+class StandingReader:
+    connection: Connection
+    terms: Terms
+    model: str  # the name of the one that `predict` would use now
+    mpp: float | None  # in place of what the images state
+
+    def read(self, image: Json, name: str) -> Standing:
+        domain = Domain.of(self.connection, image)
+        link = f"{self.connection.address}/#/project/{image['project']}/image/{image['id']}"
+        bare = Standing(Result(name, "", values=_entered(domain)), link=link)
+        status = bare.result.values.get(STATUS, "")
+        if status.startswith("failed"):
+            failure = status.removeprefix("failed").lstrip(": ") or status
+        else:
+            try:
+                return self._analysed(bare, image, domain, status == "running")
+            except ServerError:
+                raise  # it says nothing about the image, so the report would be wrong
+            except CellularityError as error:
+                failure = str(error)
+        return replace(bare, result=replace(bare.result, failure=failure))
+
+    def _analysed(self, bare: Standing, image: Json, domain: Domain, running: bool) -> Standing:
+        records = domain.files(_FILE)
+        stored = _parse(read_file(self.connection, records[-1]["id"]), records[-1]["filename"]) if records else {}
+        if not (finished := stored.get("finished")):
+            return bare
+        image = self.connection.get(f"imageinstance/{image['id']}.json")  # a listing may lack the pixel size
+        result = replace(Result.from_json(finished["result"]), image=bare.result.image, values=bare.result.values)
+        drawn = drawn_regions(_Glance(ImageAnnotations(self.connection, image), domain, stored), self.terms)
+        digest = regions_digest([region for region, _ in drawn])
+        changes = {
+            "A new analysis is running, or was cut short.": running,
+            f"Analysed with {result.model}, not {self.model}.": result.model != self.model,
+            "Its regions have changed.": finished.get("regions", digest) != digest,
+        }
+        preview = finished["files"].get(PREVIEW)
+        return replace(
+            bare,
+            result=result,
+            changes=[text for text, holds in changes.items() if holds],
+            mpp=ServerSlide(self.connection, image).mpp if self.mpp is None else (self.mpp, self.mpp),
+            region_values={region.name: self._on_region(found) for region, found in drawn if region.kind == "roi"},
+            preview=partial(self._file, preview) if preview else None,
+        )
+
+    def _on_region(self, region: Annotation) -> dict[str, str]:
+        """Review does not copy the original's properties."""
+        original = region.parent and _unless_deleted(self.connection.get, f"annotation/{region.parent}.json")
+        return (_entered(Domain.of(self.connection, original)) if original else {}) | _entered(region.domain)
+
+    def _file(self, file_id: int) -> bytes:
+        return _unless_deleted(read_file, self.connection, file_id) or b""
+
+
+def _unless_deleted(read: Callable[..., Outcome], *arguments: object) -> Outcome | None:
+    try:
+        return read(*arguments)
+    except ServerError as error:
+        if error.status != 404:
+            raise
+        return None
+
+
+def _entered(domain: Domain) -> dict[str, str]:
+    """Properties by key, where "Bed (mm)" is bed_mm. A key can be there twice, and then neither value is chosen."""
+    values: defaultdict[str, set[str]] = defaultdict(set)
+    for one in domain.properties():
+        key = one["key"].strip().casefold()
+        values[key if key.startswith("score.") else re.sub(r"[\W_]+", "_", key).strip("_")].add(one["value"].strip())
+    return {key: EITHER.join(sorted(texts)) for key, texts in values.items()}

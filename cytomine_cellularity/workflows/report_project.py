@@ -1,0 +1,94 @@
+"""`report` on a Cytomine project, as a job from the web UI or with a person's keys."""
+
+from collections import Counter
+from pathlib import Path
+
+from ..errors import CellularityError
+from ..parallel import ordered_map
+from ..reports.folder import write_whole
+from ..reports.survey import REPORT, survey_page
+from ..reports.tables import report_tables
+from ..scores.cases import cases_of
+from ..scores.standing import Standing
+from ..scores.survey import Survey
+from ..server.connection import Connection, Json, ServerError
+from ..server.metadata import Domain
+from ..server.model_store import NoPlaceError
+from ..server.standings import StandingReader
+from .batch import Progress
+from .project import Project, ProjectInputs, running_job
+from .scan import Effort
+
+_THREADS = 4
+_READING_SHARE = 0.7  # of the progress
+
+
+def report_project(connection: Connection, inputs: ProjectInputs, out: Path | None, progress: Progress) -> str:
+    """Returns the outcome in a sentence. A report on chosen images leaves the whole project's in place."""
+    with running_job(connection, progress) as (job, report):
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+        project = Project(connection, inputs, Effort(1, 0))
+        survey, is_whole = _survey(project, inputs, report)
+        report(_READING_SHARE, "Making the page")
+        files = report_tables(survey.images, survey.cases) | {REPORT: survey_page(survey)}
+        for name, content in files.items():
+            if out:
+                write_whole(out / name, content)
+            job.attach(name, content)
+
+        def attach(holder: Domain) -> None:
+            for name, content in files.items():
+                holder.attach(name if is_whole else f"selection-{name}", content)
+
+        try:
+            place = f"attached to {project.store._write(attach)[0]}"
+        except NoPlaceError as error:
+            if not job.exists and not out:
+                raise CellularityError(f"{error} Or keep the report on disk, with --out.") from error
+            place = "attached only to the job" if job.exists else "not attached, which this account may not do"
+        outcome = f"The report on {survey} is {place}{f'; a copy is in {out}' if out else ''}"
+        if is_whole and not _summarise(Domain.of(connection, project.item), survey, place):
+            outcome += "; only a manager may set the project's summary properties"
+        job.succeed(f"{outcome}.")
+    return f"{outcome}."
+
+
+def _survey(project: Project, inputs: ProjectInputs, progress: Progress) -> tuple[Survey, bool]:
+    """And whether it has every image. All are read in any event, since a case may reach beyond those chosen."""
+    images = project.connection.listing(f"project/{inputs.project}/imageinstance.json")
+    reader = StandingReader(project.connection, project.terms, project.model.name, inputs.mpp)
+    stems = Counter(map(project.stem, images))
+
+    def name(image: Json) -> str:
+        stem = project.stem(image)
+        return stem if stems[stem] == 1 else f"{stem} ({image['id']})"
+
+    standings: list[Standing] = []
+    for standing in ordered_map(lambda image: reader.read(image, name(image)), sorted(images, key=name), _THREADS):
+        standings.append(standing)
+        progress(_READING_SHARE * len(standings) / len(images), f"Reading results ({len(standings)} of {len(images)})")
+    chosen = {name(image) for image in images if not inputs.images or image["id"] in inputs.images}
+    shown = [one for one in standings if one.result.image in chosen]
+    cases = [case for case in cases_of(standings) if chosen.intersection(case.images)]
+    is_whole = len(shown) == len(images)
+    return Survey(shown, cases, project.item["name"] + ("" if is_whole else ", chosen images")), is_whole
+
+
+def _summarise(project: Domain, survey: Survey, place: str) -> bool:
+    """Whether this account may."""
+    median, classes = survey.median_purity, Counter(case.rcb_class or "none" for case in survey.cases)
+    values = {
+        "images": str(len(survey.images)),
+        **{name.replace(" ", "_"): str(count) for name, count in survey.counts.items()},
+        "median_purity_percent": None if median is None else f"{100 * median:.1f}",
+        "rcb_classes": ", ".join(f"{name}: {count}" for name, count in sorted(classes.items())) or None,
+        "page": place,
+    }
+    try:
+        project.set_properties({f"cellularity_report_{key}": value for key, value in values.items()})
+    except ServerError as error:
+        if error.status != 403:
+            raise
+        return False
+    return True
