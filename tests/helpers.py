@@ -2,6 +2,11 @@
 
 import copy
 import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +21,7 @@ from cytomine_cellularity.demo.run import SAMPLE
 from cytomine_cellularity.demo.standin.world import ANNOTATIONS
 from cytomine_cellularity.learning.model import load_model
 from cytomine_cellularity.server.connection import Connection, Credentials, Patience
-from cytomine_cellularity.slides.local import ArraySlide
+from cytomine_cellularity.slides.local import ArraySlide, open_slide
 from cytomine_cellularity.workflows.predict_project import predict_project
 from cytomine_cellularity.workflows.project import ProjectInputs
 from cytomine_cellularity.workflows.scan import Effort
@@ -175,3 +180,34 @@ class Project:
 
     def count(self, method, part):
         return sum(asked == method and part in path for asked, path in self.server.requests)
+
+
+def read_slide(path, box=None):
+    """The pixels of a box, by default of the whole image, and the pixel size."""
+    with closing(open_slide(path)) as slide:
+        return np.array(slide.read(0, box or slide.levels[0].box)), slide.mpp
+
+
+def write_leica(path, without=""):
+    """512 px of tissue whose corner is at (256, 128) on the glass. `without` is cut from its XML."""
+    xml = (
+        '<?xml version="1.0"?><scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">'
+        '<collection sizeX="768000" sizeY="768000"><barcode>YQ==</barcode><image>'
+        '<creationDate>2020-01-01T00:00:00Z</creationDate><device model="Leica SCN400" version="1"/>'
+        '<pixels><dimension sizeX="512" sizeY="512" r="0" ifd="0"/></pixels>'
+        '<view sizeX="256000" sizeY="256000" offsetX="128000" offsetY="64000"/><scanSettings>'
+        "<objectiveSettings><objective>20</objective></objectiveSettings><illuminationSettings>"
+        "<numericalAperture>0.4</numericalAperture><illuminationSource>brightfield</illuminationSource>"
+        "</illuminationSettings></scanSettings></image></collection></scn>"
+    )
+    return write_tiff(path, tissue(512, 512), description=re.sub(without, "", xml))
+
+
+def run_capped(*arguments, **limits):
+    """In a process of its own, with limits such as AS=bytes, CPU=seconds and FSIZE=bytes."""
+    caps = "".join(f"resource.setrlimit(resource.RLIMIT_{name}, ({cap}, {cap}));" for name, cap in limits.items())
+    code = f"import resource; {caps} from cytomine_cellularity.cli import main; main()"
+    single = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+    return subprocess.run(
+        [sys.executable, "-Bc", code, *map(str, arguments)], capture_output=True, text=True, env=single
+    )

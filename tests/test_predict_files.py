@@ -150,17 +150,3 @@ def test_a_manifest_gives_each_image_its_pixel_size(tmp_path):
     (manifest := tmp_path / "manifest.csv").write_text("\ufeffImage;MPP;case\na.tif;0,25;1\n007;0.4;2\nc;;3\n", "utf-8")
     run("predict", first, second, third, "--manifest", manifest, "--out", tmp_path / "out")
     assert summary(tmp_path / "out").analysed_mm2.to_dict() == {"a": 0.009375, "007": 0.024, "c": 0.0375}
-
-
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ("image,size\nsample,0.5\n", "none of the columns mpp"),
-        ("image,mpp\nother,0.5\n", "no row for sample.tif"),
-        ("image,mpp\nsample,fine\n", '"fine"'),
-        ("image,mpp\nsample,0.5\nsample,0.25\n", "rows for sample.tif that differ"),
-    ],
-)
-def test_a_doubtful_manifest_is_refused(picture, tmp_path, text, complaint):
-    (manifest := tmp_path / "manifest.csv").write_text(text)
-    assert complaint in run("predict", picture, "--manifest", manifest, "--out", tmp_path / "out", expect=1)

@@ -1,26 +1,25 @@
-"""Reads what people drew, from GeoJSON as QuPath writes it and from tables of points."""
+"""Finds and reads what people drew on each image: GeoJSON, viewers' XML, and tables of points."""
 
-import json
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import shapely
-import shapely.geometry
-from shapely import Geometry
 
 from ..errors import CellularityError
 from ..vocabulary import PROPOSALS, meaning_of
+from .drawing import Drawing as Drawing
+from .geojson import read_geojson
+from .limits import ANNOTATIONS_MB, check_file_size
 from .regions import Region
-from .tables import number_in, read_table, rows_by_image
+from .tables import TABLE_SUFFIXES, folded, number_in, read_table, rows_by_image, stems_of
+from .vendor import scanned_corner
+from .viewer_xml import read_xml
 
 log = logging.getLogger(__name__)
 
-_GEOJSON = (".geojson", ".json")
-_DETECTIONS = ("detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject")
+_SUFFIXES = (".geojson", ".json", ".xml", ".session.xml")
 # In a file of regions, an area called tumour is one to analyse.
 _REGION_KINDS = dict.fromkeys(("", "roi", "tumour bed", "malignant", "in situ"), "roi") | {
     "exclude": "exclude",
@@ -28,41 +27,30 @@ _REGION_KINDS = dict.fromkeys(("", "roi", "tumour bed", "malignant", "in situ"),
 }
 
 
-@dataclass(frozen=True)
-class Drawing:
-    name: str
-    label: str  # its class as the file has it, or ""
-    meaning: str | None  # a key of `CONCEPTS`, "skip", "" with no class, or None for an unknown one
-    shape: Geometry
-    detection: bool = False  # a program's output, not a person's
-    values: Mapping[str, Any] = field(default_factory=dict)  # its other properties and measurements
-
-
 class AnnotationFiles:
-    """`source` is one image's GeoJSON, a folder with a file named after each image, or a table of points."""
+    """`source` is one image's file, a folder with a file named after each image, or a table of points."""
 
     def __init__(self, source: Path, images: Sequence[Path], labels: Mapping[str, str]) -> None:
-        """`labels` gives the meaning of the user's class names, which are in lower case."""
-        self._source, self._labels, self._rows = source, labels, None
-        if source.suffix.lower() in (".csv", ".tsv", ".txt"):
+        """`labels` gives the meaning of the user's class names."""
+        self._source, self._rows = source, None
+        self._labels = {folded(name.strip()): meaning for name, meaning in labels.items()}
+        self._bearers = Counter(name for image in images for name in _names(image))
+        if source.suffix.lower() in TABLE_SUFFIXES and not source.is_dir():
             self._rows = rows_by_image(read_table(source, ("image", "x", "y", "label")), source, images)
         elif not source.is_dir() and len(images) > 1:
             raise CellularityError(f"For several images, {source} must be a folder with a file named after each.")
-        elif len({image.stem.casefold() for image in images}) < len(images):
-            raise CellularityError("Two images share a name, so their annotations cannot be told apart. Rename one.")
 
     def of(self, image: Path) -> list[Drawing]:
         if self._rows is not None:
             return [self._point(row) for row in self._rows[image]]
-        if not self._source.is_dir():
-            return self._read_geojson(self._source)
-        names = [f"{name}{suffix}".casefold() for name in (image.stem, image.name) for suffix in _GEOJSON]
-        files = [file for file in self._source.iterdir() if file.name.casefold() in names]
-        if len(files) != 1:
-            raise CellularityError(
-                f"{self._source} must hold one file named {image.stem}.geojson; it has {len(files)}."
-            )
-        return self._read_geojson(files[0])
+        file = self._file_of(image) if self._source.is_dir() else self._source
+        check_file_size(file, ANNOTATIONS_MB)
+        try:
+            if file.suffix.lower() == ".xml":
+                return read_xml(file, self._meaning, scanned_corner(image))
+            return read_geojson(file, self._meaning)
+        except MemoryError as error:
+            raise CellularityError(f"{file} does not fit in memory. Export it without the detections.") from error
 
     def regions_of(self, image: Path) -> list[Region]:
         regions = []
@@ -79,36 +67,31 @@ class AnnotationFiles:
             raise CellularityError(f"{self._source} holds no region. Export annotations, not detections.")
         return regions
 
+    def _file_of(self, image: Path) -> Path:
+        """Images that share a stem are told apart by their whole names, as in a.png.geojson."""
+        if self._bearers[folded(image.name)] > 1:
+            raise CellularityError(
+                f"Two images are called {image.name}, so their annotations cannot be told apart. Rename one."
+            )
+        own = [name for name in _names(image) if self._bearers[name] <= 1]
+        names = {name + suffix for name in own for suffix in _SUFFIXES}
+        files = sorted(file for file in self._source.iterdir() if folded(file.name) in names)
+        if len(files) != 1:
+            name = image.stem if folded(image.stem) in own else image.name
+            has = " and ".join(file.name for file in files) or "none"
+            raise CellularityError(f"{self._source} must hold one file named {name}.geojson or .xml; it has {has}.")
+        return files[0]
+
     def _meaning(self, label: str) -> str | None:
-        return self._labels.get(label.strip().casefold()) or (meaning_of(label) if label.strip() else "")
+        return self._labels.get(folded(label.strip())) or (meaning_of(label) if label.strip() else "")
 
     def _point(self, row: dict[str, str]) -> Drawing:
         shape = shapely.Point([number_in(row, axis, self._source) for axis in "xy"])
         return Drawing(f"{row['x']}, {row['y']}", row["label"], self._meaning(row["label"]), shape, values=row)
 
-    def _read_geojson(self, path: Path) -> list[Drawing]:
-        try:
-            content = json.loads(path.read_bytes())
-            features = content if isinstance(content, list) else content.get("features", [content])
-            return [self._feature(feature, number) for number, feature in enumerate(features, 1)]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, shapely.errors.ShapelyError) as error:
-            raise CellularityError(f"{path} cannot be read as GeoJSON: {error}") from error
 
-    def _feature(self, feature: dict[str, Any], number: int) -> Drawing:
-        properties = feature.get("properties") or {}
-        name, label = str(properties.get("name") or number), properties.get("classification") or ""
-        if isinstance(label, dict):
-            label = label.get("name") or ": ".join(label["names"])
-        shape = shapely.geometry.shape(feature.get("nucleusGeometry") or feature.get("geometry", feature))
-        if not np.isfinite(shapely.get_coordinates(shape)).all():
-            raise ValueError(f"{name} has a coordinate that is not a number")
-        measurements = properties.get("measurements") or {}
-        if isinstance(measurements, list):  # QuPath before 0.4
-            measurements = {one["name"]: one["value"] for one in measurements}
-        # With no class, the name may stand for one; any other name is only a name.
-        meaning = self._meaning(label) if label else self._meaning(name) or ""
-        kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")
-        return Drawing(name, label, meaning, shape, kind in _DETECTIONS, properties | measurements)
+def _names(image: Path) -> set[str]:
+    return set(map(folded, (image.name, *stems_of(image))))
 
 
 def unknown_class(drawing: Drawing, choices: str) -> CellularityError:

@@ -1,16 +1,26 @@
-"""Opens a file as a slide: TIFF and SVS, every other format of OpenSlide, PNG and JPEG."""
+"""Opens a file as a slide: TIFF and SVS, every other format of OpenSlide, PNG, JPEG and BMP."""
 
+import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
-import openslide
 import tifffile
 from PIL import Image
 
 from ..errors import CellularityError
+from .brightfield import check_brightfield
 from .slide import Box, Level, PixelSize, Rgb, Slide, picture_rgb
 from .tiff import TiffSlide
+from .vendor import VendorSlide, is_vendor_format
 
-_PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
+_VENDOR_SUFFIXES = (".ndpi", ".mrxs", ".scn", ".bif", ".svslide", ".vms", ".vmu", ".czi", ".avs")
+_UNREAD_SUFFIXES = (".vsi", ".isyntax", ".kfb", ".sdpc", ".nd2", ".lif", ".jp2", ".webp", ".heic")
+IMAGE_SUFFIXES = (
+    *(".svs", ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff", ".png", ".jpg", ".jpeg", ".bmp"),
+    *_VENDOR_SUFFIXES,
+    *_UNREAD_SUFFIXES,
+)
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _UM_PER_INCH = 25400
 
 
@@ -23,58 +33,54 @@ class ArraySlide(Slide):
         return self._rgb[box.slices]
 
 
-class VendorSlide(Slide):
-    """A scanner's own format, through OpenSlide. As in QuPath, the origin is the corner of the scanned area."""
-
-    def __init__(self, path: Path) -> None:
-        self._slide = openslide.OpenSlide(path)
-        bounds = (self._slide.properties.get(f"openslide.bounds-{name}") for name in ("x", "y", "width", "height"))
-        whole = 0, 0, *self._slide.dimensions
-        self._left, self._top, width, height = (int(given or full) for given, full in zip(bounds, whole, strict=True))
-        self.levels = [
-            Level(Box(0, 0, max(1, round(width / downsample)), max(1, round(height / downsample))), downsample)
-            for downsample in self._slide.level_downsamples
-        ]
-        across, down = (self._slide.properties.get(f"openslide.mpp-{axis}") for axis in "xy")
-        self.mpp = (float(across), float(down)) if across and down else None
-
-    def read(self, level: int, box: Box) -> Rgb:
-        downsample = self.levels[level].downsample
-        corner = self._left + round(box.left * downsample), self._top + round(box.top * downsample)
-        return picture_rgb(self._slide.read_region(corner, level, (box.width, box.height)))
-
-    def close(self) -> None:
-        self._slide.close()
-
-
 def open_slide(path: Path) -> Slide:
     if not path.is_file():
         raise CellularityError(f"{path} is not a file.")
-    vendor = openslide.OpenSlide.detect_format(path)
+    with path.open("rb") as file:
+        is_tiff = file.read(4) in _TIFF_SIGNATURES
     try:
-        if vendor and vendor not in _PLAIN_TIFF_VENDORS:
-            return VendorSlide(path)
-        if vendor or path.suffix.lower() in (".tif", ".tiff", ".svs", ".btf"):
-            return _open_tiff(path)
-        return _open_picture(path)
-    except (OSError, ValueError, IndexError, openslide.OpenSlideError, Image.DecompressionBombError) as error:
-        raise CellularityError(f"The file is damaged, or not a slide, TIFF, PNG or JPEG: {error}") from error
-
-
-def _open_tiff(path: Path) -> Slide:
-    file = tifffile.TiffFile(path)
-    try:
-        if file.pages.first.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC:  # tifffile leaves it unconverted
-            file.close()
-            return VendorSlide(path)
-        return TiffSlide(file)
-    except BaseException:
-        file.close()
+        with ExitStack() as on_error:
+            slide = _open(path, is_tiff, on_error)
+            on_error.callback(slide.close)
+            check_brightfield(slide)
+            on_error.pop_all()
+    except CellularityError:
         raise
+    except Image.DecompressionBombError as error:
+        raise CellularityError(f"The picture is too large to hold whole. Save it as a tiled TIFF. {error}") from error
+    except Exception as error:  # each parser and codec has its own
+        if isinstance(error, OSError) and error.errno:  # the disk's fault, not the file's
+            raise
+        raise CellularityError(
+            f"The file is damaged or truncated, or not a slide, TIFF, PNG or JPEG: {error}"
+        ) from error
+    return slide
+
+
+def _open(path: Path, is_tiff: bool, on_error: ExitStack) -> Slide:
+    suffix = path.suffix.lower()
+    if is_vendor_format(path):
+        return VendorSlide(path)
+    # Some of these are TIFF inside, but read as such they would show a preview, or lie in the wrong place.
+    if suffix in (*_VENDOR_SUFFIXES, *_UNREAD_SUFFIXES):
+        problem = "is damaged, or lacks the files that go with it" if suffix in _VENDOR_SUFFIXES else "cannot be read"
+        raise CellularityError(f"This {suffix} file {problem}. Export it as a TIFF.")
+    if not is_tiff:
+        return _open_picture(path)
+    file = on_error.enter_context(tifffile.TiffFile(path))
+    if not file.pages:
+        raise CellularityError("The file is truncated. Copy it again.")
+    if file.pages.first.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC:  # tifffile leaves it unconverted
+        file.close()
+        return VendorSlide(path)
+    return TiffSlide(file)
 
 
 def _open_picture(path: Path) -> Slide:
-    with Image.open(path, formats=("PNG", "JPEG")) as picture:
-        across, down = picture.info.get("dpi", (0, 0))
+    with (
+        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        Image.open(path, formats=("PNG", "JPEG", "BMP")) as picture,
+    ):
+        across, down = map(float, picture.info.get("dpi", (0, 0)))
         mpp = (_UM_PER_INCH / across, _UM_PER_INCH / down) if across and down else None
         return ArraySlide(picture_rgb(picture), mpp)

@@ -1,11 +1,17 @@
 """Reads the table of per-image values."""
 
+import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import CellularityError
 from .tables import Row, number_in, read_table, rows_by_image
+
+log = logging.getLogger(__name__)
+
+_COLUMNS = ("mpp", "patient", "case", "nodes_positive", "metastasis_mm", "bed_mm")
 
 
 @dataclass(frozen=True)
@@ -18,14 +24,32 @@ def read_manifest(path: Path | None, images: Sequence[Path]) -> dict[Path, Entry
     if path is None:
         return dict.fromkeys(images, Entry())
     table = read_table(path, ["image"])
-    if table and not any(column in ("mpp", "patient", "case") or column.startswith("score.") for column in table[0]):
-        raise CellularityError(f"{path} has none of the columns mpp, patient and case. It has: {list(table[0])}")
+    columns = _columns(list(table[0]), path) if table else {}
     entries = {}
     for image, rows in rows_by_image(table, path, images).items():
         if not rows:
             raise CellularityError(f"{path} has no row for {image.name}. Add one; its other cells may be empty.")
         if any(row != rows[0] for row in rows):
             raise CellularityError(f"{path} has rows for {image.name} that differ.")
-        values = {column: text for column, text in rows[0].items() if text}
+        values = {columns[key]: text for key, text in rows[0].items() if text}
         entries[image] = Entry(number_in(values, "mpp", path) if "mpp" in values else None, values)
     return entries
+
+
+def _columns(headings: list[str], path: Path) -> dict[str, str]:
+    """The column that each heading stands for: "Bed (mm)" is bed_mm, and "MPP (µm/px)" is mpp."""
+    plain = {heading: re.sub(r"[\W_]+", "_", heading).strip("_") for heading in headings}
+    plain = {heading: re.sub(r"^mpp_[uμ]m(_px|_pixel)?$", "mpp", name) for heading, name in plain.items()}
+    columns = {heading: name if name in _COLUMNS else heading for heading, name in plain.items()}
+    names = list(columns.values())
+    if not any(name in _COLUMNS or name.startswith("score.") for name in names):
+        raise CellularityError(f"{path} has none of the columns {', '.join(_COLUMNS)}. It has: {', '.join(headings)}")
+    for name in _COLUMNS:
+        if names.count(name) > 1:
+            raise CellularityError(f"{path} has two columns for {name}.")
+        alike = [heading for heading in headings if plain[heading].split("_")[0] == name.split("_")[0]]
+        if alike and name not in names:
+            if name == "mpp":
+                raise CellularityError(f'{path} has a column "{alike[0]}". Call it mpp if it holds µm a pixel.')
+            log.warning('%s: the column "%s" is not used. To use it, call it %s.', path, alike[0], name)
+    return columns

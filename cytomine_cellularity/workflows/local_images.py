@@ -1,13 +1,18 @@
 """Local files as a source of images, for `predict` and `train`."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from ..errors import CellularityError
 from ..slides.annotation_files import AnnotationFiles
-from ..slides.local import open_slide
+from ..slides.local import IMAGE_SUFFIXES, open_slide
 from ..slides.manifest import read_manifest
 from ..slides.slide import PixelSize, Slide, checked_pixel_size
+
+log = logging.getLogger(__name__)
 
 _PIXEL_SIZE_FIX = "Give it in µm a pixel, with --mpp or in a --manifest."
 
@@ -23,8 +28,9 @@ class LocalImages:
         annotations: Path | None,
         labels: Mapping[str, str],
     ) -> None:
-        """The manifest's pixel sizes come before `mpp`."""
-        self.paths, self._mpp = list({path.resolve(): path for path in paths}.values()), mpp
+        """A folder among `paths` stands for the images in it. The manifest's pixel sizes come before `mpp`."""
+        files = [file for path in paths for file in (_images_in(path) if path.is_dir() else [path])]
+        self.paths, self._mpp = list({file.resolve(): file for file in files}.values()), mpp
         self.entries = read_manifest(manifest, self.paths)
         self.annotations = AnnotationFiles(annotations, self.paths, labels) if annotations else None
 
@@ -33,3 +39,15 @@ class LocalImages:
         listed = self.entries[path].mpp
         with closing(open_slide(path)) as slide:
             yield slide, checked_pixel_size(slide, self._mpp if listed is None else listed, _PIXEL_SIZE_FIX)
+
+
+def _images_in(folder: Path) -> list[Path]:
+    """Subfolders are not searched: they hold the pictures of earlier results, and the parts of MRXS slides."""
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    images = [entry for entry in entries if entry.suffix.lower() in IMAGE_SUFFIXES and not entry.is_dir()]
+    if not images:
+        raise CellularityError(f"{folder} holds no slide or picture. Its subfolders are not searched.")
+    if others := Counter("folders" if one.is_dir() else one.suffix.lower() for one in set(entries) - set(images)):
+        kinds = ", ".join(f"{kind or 'no extension'} ({count})" for kind, count in sorted(others.items()))
+        log.info("%s: taking %d images, and leaving out: %s", folder, len(images), kinds)
+    return images

@@ -1,0 +1,64 @@
+"""Scanners' own formats, through OpenSlide."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import openslide
+
+from ..errors import CellularityError
+from .limits import check_image_size
+from .slide import Box, Level, Rgb, Slide, picture_rgb
+
+_PLAIN_TIFF_VENDORS = (None, "aperio", "generic-tiff")
+_TRIAL = """
+import contextlib, sys, openslide
+with contextlib.suppress(Exception):
+    slide = openslide.OpenSlide(sys.argv[1])
+    for level in range(slide.level_count):
+        slide.read_region([side // 2 for side in slide.dimensions], level, (1, 1))
+"""
+
+
+class VendorSlide(Slide):
+    """As in QuPath, the origin is the corner of the scanned area."""
+
+    def __init__(self, path: Path) -> None:
+        # Some damaged files crash OpenSlide, and with it the whole batch. So another process tries the file first.
+        if subprocess.run([sys.executable, "-P", "-c", _TRIAL, path], capture_output=True).returncode:
+            raise CellularityError("The file is damaged: it crashes OpenSlide. Copy or export it again.")
+        self._slide = openslide.OpenSlide(path)
+        bounds = (self._slide.properties.get(f"openslide.bounds-{name}") for name in ("x", "y", "width", "height"))
+        whole = 0, 0, *self._slide.dimensions
+        left, top, width, height = (int(given or full) for given, full in zip(bounds, whole, strict=True))
+        check_image_size(width, height)
+        self.corner = left, top
+        self.levels = [
+            Level(Box(0, 0, max(1, round(width / downsample)), max(1, round(height / downsample))), downsample)
+            for downsample in self._slide.level_downsamples
+        ]
+        across, down = (self._slide.properties.get(f"openslide.mpp-{axis}") for axis in "xy")
+        self.mpp = (float(across), float(down)) if across and down else None
+
+    def read(self, level: int, box: Box) -> Rgb:
+        downsample = self.levels[level].downsample
+        corner = self.corner[0] + round(box.left * downsample), self.corner[1] + round(box.top * downsample)
+        return picture_rgb(self._slide.read_region(corner, level, (box.width, box.height)))
+
+    def close(self) -> None:
+        self._slide.close()
+
+
+def is_vendor_format(path: Path) -> bool:
+    return openslide.OpenSlide.detect_format(path) not in _PLAIN_TIFF_VENDORS
+
+
+def scanned_corner(path: Path) -> tuple[int, int]:
+    """Where the scanned area starts on the glass. A file that cannot be opened fails when its pixels are read."""
+    try:
+        if not is_vendor_format(path):
+            return 0, 0
+        (slide := VendorSlide(path)).close()
+    except (CellularityError, openslide.OpenSlideError):
+        return 0, 0
+    return slide.corner

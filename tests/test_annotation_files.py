@@ -1,0 +1,212 @@
+"""Annotations as viewers and spreadsheets write them."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import shapely
+from helpers import HE, predict, write_leica, write_regions, write_tiff
+from shapely import box
+
+from cytomine_cellularity.errors import CellularityError
+from cytomine_cellularity.slides.annotation_files import AnnotationFiles
+
+IMAGE = Path("a.tif")
+BED, FOLD = box(10, 20, 400.5, 200), box(100, 50, 200, 150)
+
+
+def corners(shape):
+    return shapely.get_coordinates(shape)[:-1].tolist()
+
+
+def aperio(*layers):
+    """Each layer is its attributes, then (attributes, vertices) for each region."""
+
+    def region(attributes, vertices):
+        inner = "".join(f'<Vertex X="{x}" Y="{y}"/>' for x, y in vertices)
+        return f"<Region {attributes}><Vertices>{inner}</Vertices></Region>"
+
+    inner = (
+        f"<Annotation {a}><Regions>{''.join(region(*one) for one in rest)}</Regions></Annotation>"
+        for a, *rest in layers
+    )
+    return f"<Annotations>{''.join(inner)}</Annotations>"
+
+
+def asap(*shapes):
+    def annotation(group, kind, vertices):
+        inner = [f'<Coordinate Order="{n}" X="{x}" Y="{y}"/>'.replace(".", ",") for n, (x, y) in enumerate(vertices)]
+        shuffled = "".join(inner[1::2] + inner[::2])
+        return f'<Annotation Type="{kind}" PartOfGroup="{group}"><Coordinates>{shuffled}</Coordinates></Annotation>'
+
+    return (
+        f"<ASAP_Annotations><Annotations>{''.join(annotation(*one) for one in shapes)}</Annotations></ASAP_Annotations>"
+    )
+
+
+def sedeen(*shapes):
+    def graphic(description, kind, vertices):
+        inner = "".join(f"<point>{x},{y}</point>" for x, y in vertices)
+        return f'<graphic type="{kind}" description="{description}"><point-list>{inner}</point-list></graphic>'
+
+    return f"<session><image><overlays>{''.join(graphic(*one) for one in shapes)}</overlays></image></session>"
+
+
+def feature(shape, **properties):
+    return {"type": "Feature", "geometry": shape and shapely.geometry.mapping(shape), "properties": properties}
+
+
+def regions(tmp_path, text, image=IMAGE, **labels):
+    (path := tmp_path / ("a.XML" if text.startswith("<") else "a.geojson")).write_text(text, "utf-8-sig")
+    return AnnotationFiles(path, [image], labels).regions_of(image)
+
+
+RULER = [(0, 0), (9, 9)]
+SAME = {
+    "qupath 0.2": json.dumps(
+        [
+            feature(BED, classification={"name": "Tumor bed"}, measurements=[]) | {"id": "PathAnnotationObject"},
+            feature(FOLD, classification={"name": "Ignore*"}, object_type="annotation"),
+            feature(FOLD, classification={"name": "Other"}) | {"id": "PathCellObject"},
+        ]
+    ),
+    "qupath 0.5": json.dumps(
+        {
+            "features": [
+                feature(BED, objectType="annotation", classification={"names": ["Tumour bed"]}),
+                feature(FOLD, objectType="annotation", name="EXCLUDE"),
+                feature(FOLD, objectType="detection", classification={"name": "Other"}),
+            ]
+        }
+    ),
+    "a script": json.dumps(
+        [
+            feature(shapely.force_3d(BED), Class="tumour_bed"),
+            feature(
+                shapely.GeometryCollection([shapely.GeometryCollection([shapely.MultiPolygon([FOLD])])]), label="ignore"
+            ),
+        ]
+    ),
+    "aperio": aperio(
+        ('Name="Tumour bed"', ('Type="0" Text="first"', corners(BED)), ('Type="4"', RULER)),
+        ('Name="Layer 2"', ('Type="1" Text="exclude"', corners(FOLD))),
+    ),
+    "aperio, negative pen alone": aperio(
+        ('Name=""', ('Text="tumour bed"', corners(BED))), ('Name=""', ('NegativeROA="1"', corners(FOLD)))
+    ),
+    "asap": asap(
+        ("Tumour bed", "Spline", corners(BED)),
+        ("Exclude", "Rectangle", corners(FOLD)),
+        ("Exclude", "Measurement", RULER),
+    ),
+    "sedeen": sedeen(
+        ("Tumour bed", "polyline", [*corners(BED), (399, 20)]),
+        ("exclude", "rectangle", corners(FOLD)[::2]),
+        ("look", "text", RULER[:1]),
+    ),
+}
+
+
+@pytest.mark.parametrize("writer", SAME)
+def test_every_format_gives_the_same_regions(tmp_path, writer):
+    bed, fold = regions(tmp_path, SAME[writer])
+    assert (bed.meaning, fold.meaning) == ("tumour bed", "exclude")
+    assert shapely.equals([bed.shape, fold.shape], [BED, FOLD]).all()
+
+
+def test_a_negative_pen_cuts_a_hole_and_spares_the_island_in_it(tmp_path):
+    island = box(120, 60, 140, 80)
+    layer = ("", ("", corners(BED)), ('NegativeROA="1"', corners(FOLD)), ("", corners(island)))
+    (tmp_path / "a.xml").write_text(aperio(layer))
+    row, _ = predict(write_tiff(tmp_path / "a.tif", HE), tmp_path / "out", "--regions", tmp_path / "a.xml")
+    assert row.analysed_mm2 == pytest.approx((BED.area - FOLD.area + island.area) / 4e6, abs=1e-6)
+
+
+def test_an_ellipse_is_given_by_its_box(tmp_path):
+    (ellipse,) = regions(tmp_path, aperio(("", ('Type="2"', [(10, 60), (210, 20)]))))
+    assert ellipse.shape.bounds == pytest.approx((10, 20, 210, 60))
+    assert ellipse.shape.area == pytest.approx(math.pi * 100 * 20, rel=1e-3)
+
+
+def test_colours_are_classes_where_nothing_else_is(tmp_path):
+    text = aperio(('LineColor="65280"', ("", corners(BED))), ('LineColor="255"', ("", corners(FOLD))))
+    with pytest.raises(CellularityError, match='--label "#00ff00=KIND"'):
+        regions(tmp_path, text)
+    assert [one.kind for one in regions(tmp_path, text, **{"#00ff00": "roi", "#FF0000": "exclude"})] == [
+        "roi",
+        "exclude",
+    ]
+
+
+def test_asap_measures_from_the_corner_of_the_glass(tmp_path):
+    slide = write_leica(tmp_path / "a.scn")
+    (region,) = regions(tmp_path, asap(("None", "Polygon", corners(box(300, 200, 400, 250)))), slide)
+    assert region.shape.bounds == (44, 72, 144, 122)
+    with pytest.raises(CellularityError, match="corner of the glass"):
+        regions(tmp_path, SAME["sedeen"], slide)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (asap(("Necrosis", "Polygon", corners(BED))), '--label "Necrosis=KIND"'),
+        (aperio(('Name="Exclude"', ('Text="tumour"', corners(BED)))), '--label "Exclude: tumour=KIND"'),
+        (sedeen(("ROI", "star", corners(BED))), 'unknown type "star"'),
+        (sedeen(("ROI", "polygon", [("1,5", 2)])), "not two numbers"),
+        (sedeen(("ROI", "ellipse", [(0, 0), (9, 2), (8, 7), (-1, 5)])), "tilted"),
+        (SAME["asap"][:-30], "cannot be read as Aperio, ASAP or Sedeen XML"),
+        ("<annotations/>", "its root is <annotations>"),
+        (json.dumps([feature(None, name="lost")]), "lost has no geometry"),
+        (json.dumps([feature(BED, classification={"color": [1, 2, 3]})]), "has no name"),
+        (json.dumps([feature(shapely.Point(math.inf, 0))]), "not a number"),
+    ],
+)
+def test_a_doubtful_file_is_refused(tmp_path, text, complaint):
+    with pytest.raises(CellularityError, match=complaint):
+        regions(tmp_path, text)
+
+
+def test_a_folder_has_a_file_for_each_image(tmp_path):
+    images = [Path(name) for name in ("a.png", "a.tif", "Pièce.ome.tif", "b.svs", "c.svs", "c.png")]
+    for width, name in enumerate(["a.png.geojson", "a.tif.json", "pie\u0300ce.GeoJSON", "c.geojson"], 1):
+        write_regions(tmp_path / name, ("", "ROI", box(0, 0, width, 1)))
+    (tmp_path / "b.session.xml").write_text(sedeen(("ROI", "rectangle", [(0, 0), (4, 1)])))
+    files = AnnotationFiles(tmp_path, images, {})
+    assert [files.of(image)[0].shape.area for image in images[:4]] == [1, 2, 3, 4]
+    with pytest.raises(CellularityError, match=r"one file named c\.svs\.geojson"):
+        files.of(images[4])
+
+
+def test_a_table_of_points_is_read_unless_its_numbers_are_ambiguous(tmp_path):
+    def points(*rows):
+        (tmp_path / "a.csv").write_text("\n".join(["Image;X;Y;Label", *rows]))
+        return [(one.shape.x, one.meaning) for one in AnnotationFiles(tmp_path / "a.csv", [IMAGE], {}).of(IMAGE)]
+
+    assert points("a;1234,5;2;Tumor", "b;1;2;Tumor", "a;7;2;IDC") == [(1234.5, "malignant"), (7, None)]
+    assert points("a;1.234;2.5;TIL") == [(1.234, "lymphocyte")]
+    for number in ("1.234", "1,234"):
+        with pytest.raises(CellularityError, match=f'"{number}"'):
+            points(f"a;{number};987;TIL")
+
+
+def test_real_files_are_read_whole(data):
+    def read(name):
+        found = AnnotationFiles(data / name, [IMAGE], {}).of(IMAGE)
+        return [(one.label, one.shape.geom_type, shapely.get_num_coordinates(one.shape)) for one in found]
+
+    nuclei = read(sedeen_file := "breastpathq/1_Region_1_crop.session.xml")
+    assert [one[:2] for one in nuclei] == [(label, "MultiPoint") for label in ("IDC", "TIL-S", "TIL-E")]
+    assert sum(one[2] for one in nuclei) == (data / sedeen_file).read_text().count("<point>")
+    assert [one[:2] for one in read("formats/CMU-1_classification.xml")] == [
+        *[("malignant", "Polygon")] * 2,
+        *[("benign", "Polygon")] * 2,
+        ("benign", "MultiPoint"),
+    ]
+    assert [one[:2] for one in read("formats/imagescope_regions.xml")] == [
+        ("offset", "MultiPoint"),
+        *((label, "Polygon") for label in ("Region", "malignant", "normal", "fat", "null", "lymph", "ink")),
+    ]
+    assert [one.detection for one in AnnotationFiles(data / "formats/cell_objects.geojson", [IMAGE], {}).of(IMAGE)] == [
+        True
+    ]
