@@ -4,7 +4,8 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from .tables import tables
 FORMAT_VERSION = 2  # version 1 only lacks some keys
 NUCLEI, HEATMAP, GEOJSON = "nuclei.parquet", "heatmap.png", "nuclei.geojson"
 PREVIEW, SUGGESTIONS, OUTLINES = "preview.jpg", "look-here-next.geojson", "outlines.geojson"
+_FILES = (NUCLEI, HEATMAP, GEOJSON, PREVIEW, SUGGESTIONS, OUTLINES)
 _RESULT, _FAILURE = "result.json", "failure.json"
+_HALF_DONE = "The run was cut off while its files were put in place. Run it again."
 _LONGEST_NAME_BYTES = 200
 
 
@@ -34,6 +37,7 @@ class OutputFolder:
 
     def name_for(self, stem: str, source: str) -> str:
         """A name that is safe as a folder and in a spreadsheet, and that no other source has here."""
+        stem = unicodedata.normalize("NFC", stem)  # macOS stores accents apart from their letters
         safe = re.sub(r"[^\w .,()+-]|^[ .+-]|[ .]$", "_", stem).encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore")
         numbered = (f"{safe}-{number}" for number in itertools.count(2))
         free = (name for name in itertools.chain([safe or "_"], numbered) if name.casefold() not in self._taken)
@@ -52,22 +56,44 @@ class OutputFolder:
         if not self._path:
             return
         target = self._path / result.image
+        # Until the last file is in place the image counts as failed, so that a killed run never mixes two results.
+        half_done = Result(result.image, result.model, failure=_HALF_DONE)
+        records = {_FAILURE: half_done, _RESULT: result} if result.scores else {_FAILURE: result}
+        for name, record in records.items():
+            stored = {"format_version": FORMAT_VERSION, "source": source} | record.to_json()
+            (draft / name).write_text(json.dumps(stored, indent=1), encoding="utf-8")
+        stale = [name for name in _FILES if not (draft / name).exists()]
         target.mkdir(exist_ok=True)
-        stored = {"format_version": FORMAT_VERSION, "source": source} | result.to_json()
-        record = draft / (_RESULT if result.scores else _FAILURE)
-        record.write_text(json.dumps(stored, indent=1), encoding="utf-8")
-        for name in (NUCLEI, HEATMAP, GEOJSON, PREVIEW, SUGGESTIONS, OUTLINES, _FAILURE) if result.scores else ():
-            if (draft / name).exists():
-                (draft / name).replace(target / name)
-            else:
-                (target / name).unlink(missing_ok=True)
-        record.replace(target / record.name)
+        if result.scores:
+            _move_in(draft, (_FAILURE, *_FILES, _RESULT), target, (*stale, _FAILURE))
+        else:
+            _move_in(draft, [_FAILURE], target, ())
 
     def close(self) -> None:
         """Write the tables."""
         if self._path:
-            for name, content in tables([Result.from_json(stored) for stored in _stored(self._path)]).items():
-                write_whole(self._path / name, content)
+            contents = tables([Result.from_json(stored) for stored in _stored(self._path)])
+            with self.draft() as draft:
+                for name, content in contents.items():
+                    (draft / name).write_bytes(content)
+                _move_in(draft, list(contents), self._path, ())
+
+
+def _move_in(draft: Path, names: Sequence[str], target: Path, stale: Sequence[str]) -> None:
+    """Moves files that belong together, then removes the `stale` ones. Ctrl-C takes effect only afterwards."""
+
+    def move_the_rest() -> None:
+        for name in names:
+            if (draft / name).exists():
+                (draft / name).replace(target / name)
+        for name in stale:
+            (target / name).unlink(missing_ok=True)
+
+    try:
+        move_the_rest()
+    except (KeyboardInterrupt, SystemExit):
+        move_the_rest()
+        raise
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -1,8 +1,10 @@
 """Goes through a batch of images: one that fails is reported, and the rest go on."""
 
+import errno
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +32,7 @@ def run_batch(
 ) -> list[Result]:
     """With no `out`, each image's files last only as long as its task."""
     results: list[Result] = []
-    with closing(OutputFolder(out)) as folder:
+    with _naming_a_full_disk(out), closing(OutputFolder(out)) as folder:
         for task in tasks:
             name = folder.name_for(task.stem, task.source)
 
@@ -46,12 +48,31 @@ def run_batch(
                         write_geojson(draft / NUCLEI, draft / GEOJSON)
                     log.info("%s: %s", name, result.scores)
                 except Exception as error:
+                    if _is_full_disk(error):  # going on would only mark every other image as failed too
+                        raise
                     result = Result(name, model_name, failure=failure_text(error))
                     log.error("%s failed: %s", name, result.failure, exc_info=not _is_expected(error))
                 folder.keep(result, task.source, draft)
             on_progress(1)
             results.append(result)
     return results
+
+
+@contextmanager
+def _naming_a_full_disk(out: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not _is_full_disk(error):
+            raise
+        places = " or ".join(str(place) for place in (out, tempfile.gettempdir()) if place)
+        raise CellularityError(
+            f"There is no room left in {places}. Finished results are intact. Free some space, and run it again."
+        ) from error
+
+
+def _is_full_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def check_all_analysed(results: Sequence[Result]) -> None:
@@ -63,7 +84,8 @@ def check_all_analysed(results: Sequence[Result]) -> None:
 def failure_text(error: BaseException) -> str:
     if not isinstance(error, Exception):
         return "Stopped before the end."
-    return str(error) if _is_expected(error) else f"Unexpected {type(error).__name__}: {error}"
+    text = str(error) if _is_expected(error) else f"Unexpected {type(error).__name__}: {error}"
+    return text.encode(errors="replace").decode()  # it may quote a file name that is not valid Unicode
 
 
 def _is_expected(error: Exception) -> bool:
