@@ -1,0 +1,109 @@
+"""The Python API: `predict` for one slide or array, with the command's tables as DataFrames."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import shapely
+from joblib import cpu_count
+from shapely import Geometry
+
+from .errors import CellularityError
+from .learning.model import load_model
+from .reports.folder import NUCLEI
+from .reports.tables import tables
+from .scores.verdict import USUAL_CRITERIA, Criteria
+from .slides.annotation_files import AnnotationFiles
+from .slides.brightfield import check_brightfield
+from .slides.local import ArraySlide, open_slide
+from .slides.regions import Region
+from .slides.slide import Rgb, Slide, checked_pixel_size, on_white
+from .vocabulary import meaning_of
+from .workflows.analyse import analyse
+from .workflows.scan import Effort
+
+File = str | PathLike[str]
+_TEXT_COLUMNS = ("image", "region", "message", "verdict", "flags")
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Each table has the columns of the file of its name, which docs/formats.md describes."""
+
+    summary: pd.DataFrame  # one row
+    regions: pd.DataFrame
+    outlines: pd.DataFrame
+    nuclei: pd.DataFrame  # with shapely polygons in `geometry`
+
+
+def predict(
+    image: File | Rgb,
+    *,
+    mpp: float | None = None,
+    regions: File | Geometry | None = None,
+    labels: Mapping[str, str] | None = None,
+    model: File | None = None,
+    threshold: float = USUAL_CRITERIA.threshold,
+    min_tumour_nuclei: int = USUAL_CRITERIA.fewest_malignant,
+    dissection_purity: float | None = None,
+    workers: int | None = None,
+) -> Analysis:
+    """Analyse a slide file, or an RGB or RGBA array of uint8. Raises `CellularityError` where the command would fail.
+
+    The arguments are the command's options, except that purities are fractions, and `regions` may be a shapely shape.
+    """
+    if not 0 <= threshold <= 1 or not 0 <= (dissection_purity or 0) <= 1:
+        raise CellularityError("threshold and dissection_purity are fractions, such as 0.2.")
+    if workers is not None and workers < 1:
+        raise CellularityError(f"workers is {workers}. Give 1 or more, or None for all cores.")
+    criteria, effort = Criteria(threshold, min_tumour_nuclei, dissection_purity), Effort(workers or cpu_count(), 1536)
+    path = Path(image if isinstance(image, str | PathLike) else "array")
+    with _opened(image) as slide, tempfile.TemporaryDirectory() as folder:
+        size, drawn = checked_pixel_size(slide, mpp, "Give mpp, in µm a pixel."), _regions(regions, path, labels or {})
+        loaded = load_model(Path(model) if model else None)
+        result = analyse(path.stem, slide, size, drawn, loaded, effort, Path(folder), lambda _: None, criteria)
+        nuclei = pd.read_parquet(Path(folder, NUCLEI))
+    files = tables([result])
+    frames = {name: _frame(files[f"{name}.csv"]) for name in ("summary", "regions", "outlines")}
+    return Analysis(**frames, nuclei=nuclei.assign(geometry=shapely.from_wkb(nuclei.geometry.to_numpy(object))))
+
+
+@contextmanager
+def _opened(image: File | Rgb) -> Iterator[Slide]:
+    if isinstance(image, str | PathLike):
+        with closing(open_slide(Path(image))) as slide:
+            yield slide
+        return
+    pixels = np.asarray(image)
+    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)) or not pixels.size:
+        raise CellularityError(
+            f"The array is {pixels.dtype} of shape {pixels.shape}. It must be uint8 of shape (height, width, 3 or 4)."
+        )
+    check_brightfield(slide := ArraySlide(np.ascontiguousarray(on_white(pixels))))
+    yield slide
+
+
+def _regions(source: File | Geometry | None, image: Path, labels: Mapping[str, str]) -> list[Region]:
+    if source is None:
+        return []
+    if isinstance(source, Geometry):
+        return [Region("1", "roi", source)]
+    meanings = {}
+    for name, kind in labels.items():
+        if not (meaning := "skip" if kind == "skip" else meaning_of(kind)):
+            raise CellularityError(f'labels gives "{name}" the unknown kind "{kind}". Try roi, exclude or skip.')
+        meanings[name] = meaning
+    return AnnotationFiles(Path(source), [image], meanings).regions_of(image)
+
+
+def _frame(content: bytes) -> pd.DataFrame:
+    """An image called 007 or NA keeps its name."""
+    return pd.read_csv(
+        io.BytesIO(content), dtype=dict.fromkeys(_TEXT_COLUMNS, str), keep_default_na=False, na_values=""
+    )
