@@ -5,6 +5,7 @@ import sys
 import pytest
 from helpers import run, summary
 from PIL import Image
+from test_job import launch
 
 
 @pytest.mark.parametrize(
@@ -42,3 +43,46 @@ def test_the_demo_shows_one_round(tmp_path):
     assert before == round(100 * summary(tmp_path).purity["histo"], 1) > after + 3
     assert re.findall(r"cellularity_model +(\w+)", output) == ["network", "model"]
     assert (255, 224, 0) in {colour for _, colour in Image.open(tmp_path / "overlay.png").getcolors(2**24)}
+
+
+def submit(legacy, expect=0, **form):
+    job, command = launch(legacy, **form)
+    run(*command[command.index("job") :], expect=expect)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("form", "complaint"),
+    [
+        ({"train": "true", "report": "true"}, '"Train a new model" and "Make the report" cannot be done in one job'),
+        ({"peikari": "true", "azimi": "true"}, "Tick only one"),
+        ({"azimi": "true", "report": "true"}, "Tick only one"),
+        ({"model_id": 5, "model_number": 0}, 'only one of "Model" and "Or the model\'s number"'),
+        ({"threshold": 250}, 'Invalid value for "Adequate purity (%)"'),
+        ({"max_annotations": 2.5}, 'Invalid value for "Most nuclei to draw on an image"'),
+    ],
+)
+def test_a_wrong_form_fails_the_job_with_the_reason(legacy, form, complaint):
+    job = submit(legacy, expect=2, **form)
+    assert (job["status"], legacy.properties()) == (4, {})
+    assert complaint in job["statusComment"]
+
+
+def test_the_form_makes_the_report(legacy):
+    submit(legacy)
+    job = submit(legacy, report="true")
+    assert job["status"] == 3
+    assert "report.html" in [one["filename"] for one in legacy.world.all("JobData", job=job["id"])]
+
+
+@pytest.mark.parametrize(
+    ("form", "method"),
+    [({"train": "true"}, None), ({"peikari": "true"}, "peikari"), ({"train": "true", "azimi": "true"}, "azimi")],
+)
+def test_the_form_chooses_the_method(legacy, monkeypatch, form, method):
+    calls = []
+    monkeypatch.setattr(
+        "cytomine_cellularity.workflows.train_project.train_project", lambda *given: calls.append(given)
+    )
+    submit(legacy, **form)
+    assert [given[-1] for given in calls] == [method]

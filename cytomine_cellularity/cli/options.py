@@ -1,4 +1,4 @@
-"""Every option, declared once. Those with a `FormField` also make up descriptor.json."""
+"""Every option, declared once. Those with a `FormField` also make up the descriptors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,9 +77,7 @@ LABELS = Option(
     metavar="NAME=KIND",
 )
 
-ANALYSIS = [
-    Option("--mpp", "Pixel size in µm, in place of what the images state.", type=float),
-    Option("--model", "A model file, in place of the shipped model or the project's default.", type=_FILE),
+EFFORT = [
     Option("--workers", "Cores to use. By default all that are allowed.", type=click.IntRange(1)),
     Option(
         "--tile-size",
@@ -88,6 +86,11 @@ ANALYSIS = [
         default=1536,
         show_default=True,
     ),
+]
+ANALYSIS = [
+    Option("--mpp", "Pixel size in µm, in place of what the images state.", type=float),
+    Option("--model", "A model file, in place of the shipped model or the project's default.", type=_FILE),
+    *EFFORT,
 ]
 
 CONNECTION = [
@@ -228,12 +231,16 @@ MODELS = [
     ),
 ]
 
-# A tick box, since the launch form fills its drop-downs only from the server's listings.
-_MODE = Option(
-    "--train",
-    "Learn from people's labels, instead of analysing the images.",
-    FormField("Train a new model", "Boolean"),
-    type=bool,
-    default=False,
-)
-FORM = [*CONNECTION, _MODE, *IN_PROJECT, *CRITERIA, MAX_ANNOTATIONS, USERS]
+
+def _tick_box(name: str, title: str, help: str) -> Option:
+    return Option(name, help, FormField(title, "Boolean"), type=bool, default=False)
+
+
+# Tick boxes, since the launch form fills its drop-downs only from the server's listings.
+MODES = [
+    _tick_box("--train", "Train a new model", "Learn from people's labels, instead of analysing the images."),
+    _tick_box("--peikari", "Train with Peikari's method", "Train as in Peikari et al. 2017, without the network."),
+    _tick_box("--azimi", "Train with Azimi's method", "Train as in Azimi et al. 2017, without the network."),
+    _tick_box("--report", "Make the report", "Make one page of the results so far, instead of analysing the images."),
+]
+FORM = [*CONNECTION, *MODES, *IN_PROJECT, *CRITERIA, MAX_ANNOTATIONS, USERS]
