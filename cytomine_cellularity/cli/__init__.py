@@ -14,7 +14,9 @@ from .job import job
 from .models import models
 from .predict import predict
 from .report import report
+from .task import task
 from .train import train
+from .watch import watch
 
 
 class _Program(click.Group):
@@ -27,7 +29,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[predict, train, evaluate, report, models, demo, job],
+    commands=[predict, train, evaluate, report, models, watch, demo, job, task],
     context_settings={"max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="cytomine-cellularity")

@@ -1,0 +1,131 @@
+$schema: https://cytomine.com/schema-store/tasks/task.v0.json
+name: Tumour purity and cellularity
+name_short: cellularity
+namespace: cytomine_cellularity.predict
+version: 0.1.0
+description: Finds and classifies nuclei in an H&E slide or annotation, and measures tumour purity and cellularity. For research
+  use only.
+authors:
+- first_name: cytomine-cellularity
+  last_name: project
+  organization: cytomine-cellularity
+  email: your-address@example.org
+configuration:
+  input_folder: /inputs
+  output_folder: /outputs
+  image:
+    file: /cytomine_cellularity.predict-0.1.0.tar
+  resources:
+    ram: 4Gi
+    cpus: 2
+    gpus: 0
+    internet: false
+inputs:
+  image:
+    display_name: Image
+    description: A whole slide, or an annotation of at most 10,000 pixels a side.
+    type: image
+    optional: false
+  region:
+    display_name: Region
+    description: The annotation to analyse. By default all tissue. If Image is an annotation, choose the same one here.
+    type: geometry
+    optional: true
+  pixel_size:
+    display_name: Pixel size (µm)
+    description: The resolution in the image's details, which Cytomine does not pass on. Needed for an annotation. Left empty,
+      it is read from the slide's file.
+    type: number
+    optional: true
+  whole_png:
+    display_name: The image is a whole PNG file
+    description: Tick this only if Image is no annotation, and its file is a PNG. Annotations arrive as PNG too.
+    type: boolean
+    optional: true
+    default: false
+  threshold:
+    display_name: Adequate purity (%)
+    description: The purity that is adequate, as 20 or 20%.
+    type: number
+    optional: true
+    default: 20
+  min_tumour_nuclei:
+    display_name: Fewest tumour nuclei
+    description: With fewer, a sample is inadequate.
+    type: integer
+    optional: true
+    default: 100
+  dissection_purity:
+    display_name: Purity wanted from dissection (%)
+    description: The purity that the outline to dissect must reach. By default 10 points above the threshold.
+    type: number
+    optional: true
+  max_annotations:
+    display_name: Most nuclei to draw on an image
+    description: Above this, whole fields spread over the regions are drawn. Scores always count every nucleus.
+    type: integer
+    optional: true
+    default: 5000
+outputs:
+  purity_percent:
+    display_name: Purity (%)
+    description: Malignant nuclei over all nuclei. NaN if there are no nuclei.
+    type:
+      id: number
+      nan_allowed: true
+  purity_low_percent:
+    display_name: Purity, at least (%)
+    description: The lower end of the 90% interval.
+    type:
+      id: number
+      nan_allowed: true
+  purity_high_percent:
+    display_name: Purity, at most (%)
+    description: The upper end of the 90% interval.
+    type:
+      id: number
+      nan_allowed: true
+  cellularity_percent:
+    display_name: Cellularity (%)
+    description: The share of the area that malignant cells cover.
+    type:
+      id: number
+      nan_allowed: true
+  verdict:
+    display_name: Verdict
+    description: Adequate, borderline or inadequate for sequencing, or not assessable.
+    type: string
+  remarks:
+    display_name: Remarks
+    description: Why a score is not to be trusted, and what was analysed at which pixel size.
+    type: string
+  nuclei_count:
+    display_name: Nuclei
+    description: All that were found.
+    type: integer
+  malignant_count:
+    display_name: Malignant nuclei
+    description: All that were found, drawn or not.
+    type: integer
+  analysed_mm2:
+    display_name: Analysed area (mm²)
+    description: Without glass around the tissue, or artefacts.
+    type: number
+  model_name:
+    display_name: Model
+    description: The model that was used.
+    type: string
+  report_html:
+    display_name: Report
+    description: A web page. Add .html to its name after downloading it.
+    type: file
+  malignant_nuclei:
+    display_name: Outlines of malignant nuclei
+    description: Above the cap, those in whole fields spread over the tissue.
+    type:
+      id: array
+      subtype: geometry
+      min_size: 0
+      max_size: 2147483647
+    dependencies:
+      derived_from: inputs/image

@@ -1,0 +1,55 @@
+"""The files that Cytomine's App Engine gives a task and takes from it. Its shapes count y from the bottom."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import shapely
+from shapely import Geometry
+
+from ..errors import CellularityError
+from ..slides.slide import Box
+
+LONGEST_TEXT = 255  # of a description or an output, in the engine's database
+_CROP_SLACK_PX = 2  # the image server rounds an annotation's box
+
+Value = float | int | str | bytes | Sequence[Geometry] | None
+
+
+def read_shape(path: Path) -> Geometry:
+    try:
+        return shapely.from_geojson(path.read_bytes())
+    except (shapely.errors.ShapelyError, UnicodeError) as error:
+        raise CellularityError(f"{path} is not GeoJSON: {error}") from error
+
+
+def within_crop(shape: Geometry, crop: Box) -> Geometry:
+    """An annotation from the corner of its own box, which is all that the server sends of the slide."""
+    corner = np.trunc(shape.bounds[:2])
+    width, height = np.subtract(shape.bounds[2:], shape.bounds[:2])
+    if not max(abs(width - crop.width), abs(height - crop.height)) <= _CROP_SLACK_PX:
+        raise CellularityError(
+            f"The outline is {width:.0f} × {height:.0f} pixels, but the picture {crop.width} × {crop.height}. Choose "
+            'the same annotation as Image and as Region, or tick "The image is a whole PNG file" if it is one.'
+        )
+    return shapely.transform(shape, lambda xy: xy - corner)
+
+
+def flipped(shapes: Geometry, image: Box) -> Geometry:
+    return shapely.transform(shapes, lambda xy: np.column_stack([xy[:, 0], image.height - xy[:, 1]]))
+
+
+def write_outputs(values: Mapping[str, Value], folder: Path) -> None:
+    """The engine fails a run over a missing or blank output, so an undefined number is NaN."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, value in values.items():
+        path = folder / name
+        if isinstance(value, bytes):
+            path.write_bytes(value)
+        elif isinstance(value, float | int | str | None):
+            path.write_text("NaN" if value is None else str(value)[:LONGEST_TEXT], encoding="utf-8")
+        else:
+            path.mkdir()
+            for index, shape in enumerate(value):
+                (path / str(index)).write_text(shapely.to_geojson(shape))
+            (path / "array.yml").write_text(f"size: {len(value)}")

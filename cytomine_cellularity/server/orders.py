@@ -1,0 +1,110 @@
+"""What people ask of `watch`. An order is one property, whose key says how far it has got.
+
+So one write moves an order on, asking again makes another, and the list of keys in use tells whether any is open.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from ..parallel import ordered_map
+from .connection import Connection, Json, ServerError
+from .metadata import Domain
+
+ASKED, QUEUED, RUNNING, DONE, FAILED = (
+    f"cellularity_{state}" for state in ("run", "queued", "running", "done", "failed")
+)
+OPEN = (ASKED, QUEUED, RUNNING)
+_LISTING_THREADS = 4
+_LONGEST_NOTE = 600
+_STAMP = re.compile(r" \(request \d+(?:, try (\d+))?, [\d :-]+ UTC\)")
+
+
+@dataclass(frozen=True)
+class Order:
+    holder: Domain
+    id: int
+    state: str
+    command: str
+    tries: int
+
+    @classmethod
+    def of(cls, holder: Domain, stored: Json) -> "Order":
+        state, (command, *stamped) = _plain(stored["key"]), _STAMP.split(stored["value"], 1)
+        tries = int(stamped[0] or 1) if stamped and state == RUNNING else 0
+        return cls(holder, stored["id"], state, _plain(command), tries)
+
+    def moved(self, state: str, note: str = "") -> "Order | None":
+        """None if it has changed since it was read: someone withdrew it, or asked anew by editing it."""
+        order = replace(self, state=state, tries=self.tries + 1 if state == RUNNING else 0)
+        again = f", try {order.tries}" if order.tries > 1 else ""
+        value = f"{self.command} (request {self.id}{again}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC)"
+        value += " " + "".join(letter if letter.isprintable() else " " for letter in note[:_LONGEST_NOTE])
+        is_unchanged = self in _orders_on(self.holder)
+        return order if is_unchanged and put_property(self.holder, self.id, state, value.strip()) else None
+
+
+class Board:
+    """The orders on a project and on its images."""
+
+    def __init__(self, connection: Connection, project: int) -> None:
+        self._connection = connection
+        self.project = Domain.of(connection, connection.get(f"project/{project}.json"))
+
+    def has(self, states: tuple[str, ...]) -> bool:
+        """Two requests, however many images there are."""
+        return self._is_on_images(states) or any(order.state in states for order in _orders_on(self.project))
+
+    def orders(self, states: tuple[str, ...]) -> list[Order]:
+        """Oldest first."""
+        path = f"project/{self.project.id}/imageinstance.json"
+        images = self._connection.listing(path) if self._is_on_images(states) else []
+        holders = [self.project, *(Domain.of(self._connection, image) for image in images)]
+        found = [order for orders in ordered_map(_orders_on, holders, _LISTING_THREADS) for order in orders]
+        return sorted((order for order in found if order.state in states), key=lambda order: order.id)
+
+    def _is_on_images(self, states: tuple[str, ...]) -> bool:
+        keys = self._connection.listing("imageinstance/property/key.json", idProject=self.project.id)
+        return any(_plain(str(key)) in states for key in keys)
+
+
+def forget_earlier(order: Order) -> None:
+    """Only the last outcome of a command stays on show. What a person wrote under these keys stays too."""
+    for stored in order.holder.properties():
+        other = Order.of(order.holder, stored)
+        is_ours = other.state in (DONE, FAILED) and _STAMP.search(stored["value"])
+        if is_ours and other.command == order.command and other.id != order.id:
+            order.holder.connection.delete(property_path(order.holder, other.id))
+
+
+def property_path(holder: Domain, property_id: int) -> str:
+    return f"domain/{holder.class_name}/{holder.id}/property/{property_id}.json"
+
+
+def property_body(holder: Domain, key: str, value: str) -> Json:
+    return {"domainClassName": holder.class_name, "domainIdent": holder.id, "key": key, "value": value}
+
+
+def put_property(holder: Domain, property_id: int, key: str, value: str) -> bool:
+    """Whether it is still there."""
+    try:
+        body = property_body(holder, key, value) | {"id": property_id}
+        holder.connection.put(property_path(holder, property_id), body)
+    except ServerError as error:
+        if error.status != 404:
+            raise
+        return False
+    return True
+
+
+def _orders_on(holder: Domain) -> list[Order]:
+    try:
+        return [Order.of(holder, stored) for stored in holder.properties()]
+    except ServerError as error:
+        if error.status != 404:  # the image has been removed
+            raise
+        return []
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
