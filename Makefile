@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+ENGINE ?= docker
+IMAGE ?= cytomine-cellularity
 BIN := $(VENV)/bin
 
-.PHONY: demo test descriptor.json
+.PHONY: demo test descriptor.json app-engine/descriptor.yml image check-image bundle
 
 demo: $(VENV)/installed
 	$(BIN)/cytomine-cellularity demo
@@ -16,6 +18,18 @@ test: $(VENV)/installed
 
 descriptor.json: $(VENV)/installed
 	$(BIN)/python -m cytomine_cellularity.cli.descriptor > $@
+
+app-engine/descriptor.yml: $(VENV)/installed
+	$(BIN)/python -m cytomine_cellularity.cli.task_descriptor > $@
+
+image:
+	$(ENGINE) build --tag $(IMAGE) .
+
+check-image: $(VENV)/installed
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE) $(BIN)/pytest tests/check_image.py
+
+bundle: image $(VENV)/installed
+	$(BIN)/python app-engine/bundle.py --engine $(ENGINE) --image $(IMAGE) $(BUNDLE_OPTIONS)
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name it: make PYTHON=python3.11")'
