@@ -5,6 +5,7 @@ from contextlib import closing
 
 import imagecodecs
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 from helpers import HE, glass, read_slide, run, summary, tissue, write_leica, write_tiff
@@ -209,3 +210,15 @@ def test_real_files_give_their_pixel_size_or_say_what_is_wrong(data, tmp_path):
     assert rows.analysed_mm2["CMU-1-Small-Region"] == pytest.approx(0.6, abs=0.15)
     assert "no pixel size" in rows.message["TCGA-CR-7395-01A-01-TS1"]
     assert "352.8 µm" in rows.message["boxes"]
+
+
+def test_real_tissue_scores_the_same_at_40x_and_20x(data, tmp_path):
+    names = pd.read_csv(data / "tnbc/images.csv").query("split == 'train'").image[:16]
+    fields = [np.asarray(Image.open(data / f"tnbc/images/{name}.jpg")) for name in names]
+    fine = np.vstack([np.hstack(fields[row::4]) for row in range(4)])
+    write_tiff(tmp_path / "40x.tif", fine, 0.25, compression="jpeg")
+    write_tiff(tmp_path / "20x.tif", np.asarray(Image.fromarray(fine).resize((1024, 1024), Image.LANCZOS)))
+    run("predict", tmp_path, "--out", tmp_path / "out")
+    rows = summary(tmp_path / "out")
+    assert rows.nuclei["40x"] == pytest.approx(rows.nuclei["20x"], rel=0.03)
+    assert rows.purity["40x"] == pytest.approx(rows.purity["20x"], abs=0.03)

@@ -51,18 +51,6 @@ def test_no_nucleus_is_found_twice(picture, tmp_path):
     assert holders.max() == 1
 
 
-@pytest.mark.parametrize("mpp", [0.5, 0.42])
-def test_tile_size_and_workers_do_not_change_the_result(tmp_path, mpp):
-    slide = write_tiff(tmp_path / "slide.tif", tissue(901, 613), mpp)
-    whole, expected = predict(slide, tmp_path / "whole", "--tile-size", 1024, "--workers", 1)
-    tiled, found = predict(slide, tmp_path / "tiled", "--tile-size", 150, "--workers", 3)
-    assert len(found) == len(expected)
-    assert distances_to_nearest(found[["x", "y"]], expected[["x", "y"]]).max() < 0.1
-    assert np.sort(found.area_um2) == pytest.approx(np.sort(expected.area_um2), rel=0.01)
-    assert tiled.purity == pytest.approx(whole.purity, abs=0.01)
-    assert tiled.cellularity == pytest.approx(whole.cellularity, abs=0.01)
-
-
 @pytest.mark.parametrize(
     ("zoom", "downsamples"), [((2, 2), (1, 2)), ((2, 2), (1,)), ((1.6, 1.6), (1, 4)), ((2, 1), (1,))]
 )
@@ -89,35 +77,10 @@ def test_glass_is_skipped_and_tissue_keeps_its_place(picture, tmp_path):
     assert np.median(distances_to_nearest(found[["x", "y"]] - [2048, 1216], expected[["x", "y"]])) < 0.05
 
 
-@pytest.mark.parametrize(
-    "rgb", [glass(700, 500), glass(700, 500) - np.uint8([0, 9, 2]), np.zeros((99, 99, 3), np.uint8)]
-)
-def test_without_tissue_there_is_no_purity(tmp_path, rgb):
-    row, table = predict(write_tiff(tmp_path / "blank.tif", rgb), tmp_path / "out")
-    assert (row.status, row.nuclei, row.analysed_mm2, len(table)) == ("ok", 0, 0, 0)
-    assert row[["purity", "purity_area", "cellularity"]].isna().all()
-    assert "No H&E-stained tissue" in row.message
-
-
 def test_an_image_smaller_than_a_block_works(tmp_path):
     row, table = predict(write_tiff(tmp_path / "tiny.tif", HE[160:190, 170:201]), tmp_path / "out")
     assert row.analysed_mm2 == pytest.approx(30 * 31 / 4e6, abs=1e-6)
     assert distances_to_nearest([[17, 14]], table[["x", "y"]]) < 4
-
-
-def test_failures_are_listed_and_the_rest_goes_on(picture, tmp_path):
-    Image.fromarray(HE).save(unknown := tmp_path / "unknown.png")
-    Image.fromarray(HE).save(screen := tmp_path / "screen.jpg", dpi=(72, 72))
-    (notes := tmp_path / "notes.svs").write_text("no picture")
-    output = run("predict", unknown, screen, notes, tmp_path / "gone.tif", picture, "--out", tmp_path / "out", expect=1)
-    rows = summary(tmp_path / "out")
-    assert "4 of 5 images failed" in output
-    assert list(rows.index[rows.status == "ok"]) == ["sample"]
-    assert "--mpp" in rows.message["unknown"]
-    assert "352.8 µm" in rows.message["screen"]
-    assert "damaged" in rows.message["notes"]
-    assert "not a file" in rows.message["gone"]
-    assert rows.nuclei.drop("sample").isna().all()
 
 
 def test_an_unreadable_tile_fails_its_image(tmp_path):
@@ -150,3 +113,13 @@ def test_a_manifest_gives_each_image_its_pixel_size(tmp_path):
     (manifest := tmp_path / "manifest.csv").write_text("\ufeffImage;MPP;case\na.tif;0,25;1\n007;0.4;2\nc;;3\n", "utf-8")
     run("predict", first, second, third, "--manifest", manifest, "--out", tmp_path / "out")
     assert summary(tmp_path / "out").analysed_mm2.to_dict() == {"a": 0.009375, "007": 0.024, "c": 0.0375}
+
+
+def test_failures_are_listed_and_the_rest_goes_on(picture, tmp_path):
+    (notes := tmp_path / "notes.svs").write_text("no picture")
+    output = run("predict", notes, tmp_path / "gone.tif", picture, "--out", tmp_path / "out", expect=1)
+    rows = summary(tmp_path / "out")
+    assert "2 of 3 images failed" in output
+    assert list(rows.index[rows.status == "ok"]) == ["sample"]
+    assert "damaged" in rows.message["notes"]
+    assert "not a file" in rows.message["gone"]

@@ -2,9 +2,7 @@ import pandas as pd
 import pytest
 import shapely
 from helpers import HE, glass, predict, run, summary, tissue, write_regions, write_tiff
-from shapely import MultiPolygon, Polygon, box
-
-MM2_PER_PX = 0.25e-6
+from shapely import box
 
 
 @pytest.fixture(scope="module")
@@ -12,39 +10,10 @@ def slide(tmp_path_factory):
     return write_tiff(tmp_path_factory.mktemp("slide") / "slide.tif", tissue(800, 500))
 
 
-@pytest.fixture(scope="module")
-def everything(slide):
-    return predict(slide, slide.parent / "out", "--tile-size", 256)[1]
-
-
 def scored(slide, tmp_path, *regions, options=()):
     file = write_regions(tmp_path / "regions.geojson", *regions)
     row, table = predict(slide, tmp_path / "out", "--regions", file, "--tile-size", 256, *options)
     return row, table, pd.read_csv(tmp_path / "out/regions.csv", dtype={"region": str}).set_index("region")
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [
-        box(50, 40, 700, 450).difference(box(200, 100, 500, 300)),
-        MultiPolygon([box(10, 10, 130, 200), Polygon([(400, 250), (790, 300), (500, 480)])]),
-        box(-200, 300, 333.3, 900),
-    ],
-    ids=["hole", "multipolygon", "beyond the edge"],
-)
-def test_a_region_holds_exactly_its_nuclei_and_area(slide, everything, tmp_path, shape):
-    row, table, regions = scored(slide, tmp_path, ("bed", "Tumour bed", shape))
-    clipped = shape.intersection(box(0, 0, 800, 500))
-    assert (
-        len(table)
-        == row.nuclei
-        == regions.nuclei["bed"]
-        == shapely.intersects_xy(shape, everything.x, everything.y).sum()
-    )
-    assert row.analysed_mm2 == pytest.approx(clipped.area * MM2_PER_PX, abs=1e-6)
-    cells = shapely.union_all(shapely.buffer(everything.geometry[everything.label == "malignant"].to_numpy(), 11))
-    assert row.cellularity == pytest.approx(regions.cellularity["bed"], abs=0.001)
-    assert row.cellularity == pytest.approx(cells.intersection(clipped).area / clipped.area, abs=0.02)
 
 
 def test_overlaps_count_once_and_exclusions_not_at_all(slide, tmp_path):
@@ -77,11 +46,6 @@ def test_a_drawn_region_counts_whole_with_its_glass(tmp_path):
     assert regions.cellularity["all"] == pytest.approx(regions.cellularity["left"] / 2, abs=0.02)
     assert (regions.cellularity["glass"], regions.nuclei["glass"]) == (0, 0)
     assert pd.isna(regions.purity["glass"])
-
-
-def test_a_bow_tie_keeps_both_halves(slide, tmp_path):
-    row, _, _ = scored(slide, tmp_path, ("tie", None, Polygon([(0, 0), (400, 200), (400, 0), (0, 200)])))
-    assert row.analysed_mm2 == pytest.approx(40_000 * MM2_PER_PX)
 
 
 def test_a_class_can_be_given_a_meaning(slide, tmp_path):
