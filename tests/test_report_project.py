@@ -187,3 +187,11 @@ def test_results_that_cannot_be_fetched_fail_the_job_and_leave_the_last_report(l
     legacy.server.fault = lambda method, path: 403 if path.endswith("/download") else None
     report(legacy, user=user, expect=1)
     assert (legacy.world.get(user["job"], "Job")["status"], legacy.snapshot()) == (4, before)
+
+
+def test_our_own_nuclei_are_no_changed_regions_where_one_term_serves_for_both(spring):
+    options = "--region-terms", spring.terms["Tumour"]
+    run(*spring.options(), *options, "--max-annotations", 20)
+    assert any(spring.terms["Tumour"] in one["_terms"] for one in spring.layer())
+    report(spring, *options)
+    assert table(spring, "summary").status["case 1"] == "ok"

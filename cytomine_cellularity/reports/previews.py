@@ -8,10 +8,11 @@ import numpy as np
 
 from ..parallel import ordered_map
 from ..scores.standing import Standing
-from ..slides.slide import resized
 
 _ALL_BYTES = 17_000_000  # a third more as text, which keeps the page under 25 MB
-_QUALITY, _NARROWEST_PX = 45, 320
+# By the share of its bytes that a preview keeps, at the least, when it is decoded whole, halved or quartered.
+_SIZES = {0.35: cv2.IMREAD_COLOR, 0.08: cv2.IMREAD_REDUCED_COLOR_2, 0: cv2.IMREAD_REDUCED_COLOR_4}
+_QUALITIES = (65, 50, 38, 28)
 _THREADS = 4
 
 
@@ -28,16 +29,14 @@ def embedded_previews(images: Sequence[Standing]) -> list[str]:
 
 def fitted_jpeg(content: bytes, most_bytes: int) -> bytes:
     """As it is if it fits, else coarser and then smaller, though not beyond use. Empty if it is no picture."""
-    picture = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR) if content else None
-    if picture is None:
-        return b""
-    height, full_px = picture.shape[:2]
-    width_px, options = full_px, (cv2.IMWRITE_JPEG_QUALITY, _QUALITY, cv2.IMWRITE_JPEG_OPTIMIZE, 1)
-    while len(content) > most_bytes:
-        smaller = resized(np.asarray(picture, np.uint8), width_px, max(1, round(height * width_px / full_px)))
-        content = cv2.imencode(".jpg", smaller, options)[1].tobytes()
-        if width_px <= _NARROWEST_PX:
+    fitted = content
+    for size in (size for share, size in _SIZES.items() if content and share * len(content) <= most_bytes):
+        if (picture := cv2.imdecode(np.frombuffer(content, np.uint8), size)) is None:
+            return b""
+        for quality in _QUALITIES:
+            if len(fitted) > most_bytes:
+                options = cv2.IMWRITE_JPEG_QUALITY, quality, cv2.IMWRITE_JPEG_OPTIMIZE, 1
+                fitted = cv2.imencode(".jpg", picture, options)[1].tobytes()
+        if len(fitted) <= most_bytes:
             break
-        # A smaller picture holds more detail in each pixel, so bytes fall more slowly than the area.
-        width_px = max(_NARROWEST_PX, int(0.99 * width_px * (most_bytes / len(content)) ** 0.6))
-    return content
+    return fitted

@@ -97,14 +97,13 @@ def _measure(case: Case, results: Sequence[Result]) -> None:
     case.in_situ_share, case.bed_proposed = in_situ_mm2 / tumour_mm2, not all(bed.drawn for bed, _ in beds.values())
     if case.in_situ_share >= 1:
         case.obstacles.append("All the tumour is in situ. Only a pathologist can declare a complete response.")
+    proposed = [image for image, (bed, _) in beds.items() if not bed.drawn]
+    unmarked = [image for image, (bed, _) in beds.items() if bed.in_situ_share is None]
+    bedless = [image for image in case.images if image not in beds]
     caveats = {
-        "The bed is only proposed{}: no pathologist has drawn it.": [
-            n for n, (bed, _) in beds.items() if not bed.drawn
-        ],
-        "No in situ region is drawn{}, so that share is assumed 0.": [
-            name for name, (bed, _) in beds.items() if bed.in_situ_share is None
-        ],
-        "No bed is drawn or found{}, which the cellularity leaves out.": [n for n in case.images if n not in beds],
+        "The measured bed is only proposed{}, not drawn by a pathologist.": proposed,
+        "No in situ region is drawn{}, so that share is assumed 0.": unmarked,
+        "No bed is drawn or found{}, which the cellularity leaves out.": bedless,
     }
     for text, images in caveats.items():
         if images:

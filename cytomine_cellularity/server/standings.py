@@ -1,24 +1,29 @@
 """Reads where an image of a project stands. It reads no pixels and no nuclei, and writes nothing."""
 
+import gzip
+import json
 import re
+import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from ..errors import CellularityError
 from ..reports.folder import PREVIEW
 from ..scores.entered import EITHER
 from ..scores.result import Result
 from ..scores.standing import Standing
-from ..slides.regions import regions_digest
+from ..slides.regions import Region, regions_digest
 from .annotations import Annotation, ImageAnnotations
 from .connection import Connection, Json, Outcome, ServerError
 from .history import History
 from .lessons import drawn_regions
 from .metadata import Domain, read_file
 from .properties import STATUS
-from .record import _FILE, Prediction, Record, _parse
+from .record import _FILE, FORMAT_VERSION, Prediction, Record, _parse
 from .slide import ServerSlide
 from .terms import Terms
 
@@ -26,9 +31,9 @@ from .terms import Terms
 class _Glance(History):
     """Enough of a history to tell regions from our nuclei, without listing thousands of those or parsing them."""
 
-    def __init__(self, annotations: ImageAnnotations, domain: Domain, stored: Json) -> None:
+    def __init__(self, annotations: ImageAnnotations, domain: Domain, predictions: Sequence[Json]) -> None:
         self.annotations, self.checked = annotations, []
-        self.record = Record(domain, [Prediction(**entry) for entry in stored["predictions"]])
+        self.record = Record(domain, [Prediction(**entry) for entry in predictions])
 
 
 @dataclass(frozen=True)
@@ -55,18 +60,25 @@ class StandingReader:
         return replace(bare, result=replace(bare.result, failure=failure))
 
     def _analysed(self, bare: Standing, image: Json, domain: Domain, running: bool) -> Standing:
-        records = domain.files(_FILE)
-        stored = _parse(read_file(self.connection, records[-1]["id"]), records[-1]["filename"]) if records else {}
-        if not (finished := stored.get("finished")):
+        files = domain.files(_FILE)
+        record = (read_file(self.connection, files[-1]["id"]), files[-1]["filename"]) if files else None
+        if not record or not (finished := _finished(*record)):
             return bare
-        image = self.connection.get(f"imageinstance/{image['id']}.json")  # a listing may lack the pixel size
+        if not image.get("physicalSizeX"):
+            image = self.connection.get(f"imageinstance/{image['id']}.json")  # a listing may lack it
         result = replace(Result.from_json(finished["result"]), image=bare.result.image, values=bare.result.values)
-        drawn = drawn_regions(_Glance(ImageAnnotations(self.connection, image), domain, stored), self.terms)
-        digest = regions_digest([region for region, _ in drawn])
+
+        def regions(predictions: Sequence[Json]) -> tuple[list[tuple[Region, Annotation]], bool]:
+            found = drawn_regions(_Glance(ImageAnnotations(self.connection, image), domain, predictions), self.terms)
+            return found, finished.get("regions") in (None, regions_digest([region for region, _ in found]))
+
+        drawn, same_regions = regions([])
+        if not same_regions:  # seldom, our own nuclei have the term of a region
+            drawn, same_regions = regions(_parse(*record)["predictions"])
         changes = {
             "A new analysis is running, or was cut short.": running,
             f"Analysed with {result.model}, not {self.model}.": result.model != self.model,
-            "Its regions have changed.": finished.get("regions", digest) != digest,
+            "Its regions have changed.": not same_regions,
         }
         preview = finished["files"].get(PREVIEW)
         return replace(
@@ -85,6 +97,15 @@ class StandingReader:
 
     def _file(self, file_id: int) -> bytes:
         return _unless_deleted(read_file, self.connection, file_id) or b""
+
+
+def _finished(record: bytes, filename: str) -> Json | None:
+    """The predictions come first in a record, and are nearly all of it. Skipping them is five times as quick."""
+    with suppress(OSError, EOFError, ValueError, zlib.error):
+        start, _, rest = gzip.decompress(record).rpartition(b'], "finished": ')
+        if start.startswith(b'{"format_version": %d,' % FORMAT_VERSION):
+            return cast(Json | None, json.JSONDecoder().raw_decode(rest.decode())[0])
+    return cast(Json | None, _parse(record, filename)["finished"])
 
 
 def _unless_deleted(read: Callable[..., Outcome], *arguments: object) -> Outcome | None:

@@ -26,7 +26,7 @@ def report_files(folder: Path, manifest: Path | None = None) -> str:
         raise CellularityError(f"{folder} holds no results. Name the folder that predict was given as --out.")
     unanalysed = _update_values(folder, stored, manifest) if manifest else []
     images = []
-    for result in [*map(Result.from_json, stored), *unanalysed]:
+    for result in sorted([*map(Result.from_json, stored), *unanalysed], key=lambda one: one.image.casefold()):
         preview = folder / result.image / PREVIEW
         images.append(Standing.on_disk(result, preview.read_bytes if result.scores and preview.is_file() else None))
     survey = Survey(images, cases_of(images))

@@ -65,7 +65,8 @@ def _survey(project: Project, inputs: ProjectInputs, progress: Progress) -> tupl
         return stem if stems[stem] == 1 else f"{stem} ({image['id']})"
 
     standings: list[Standing] = []
-    for standing in ordered_map(lambda image: reader.read(image, name(image)), sorted(images, key=name), _THREADS):
+    images.sort(key=lambda image: name(image).casefold())
+    for standing in ordered_map(lambda image: reader.read(image, name(image)), images, _THREADS):
         standings.append(standing)
         progress(_READING_SHARE * len(standings) / len(images), f"Reading results ({len(standings)} of {len(images)})")
     chosen = {name(image) for image in images if not inputs.images or image["id"] in inputs.images}
