@@ -57,7 +57,7 @@ def cases_of(slides: Sequence[Standing]) -> list[Case]:
 def _assess(name: str, slides: Sequence[Standing], strays: Sequence[str]) -> Case:
     case = Case(name, [slide.result.image for slide in slides])
     listed = max(int(slide.result.values.get(entered.LISTED_SLIDES, 0)) for slide in slides)
-    if listed > len(slides):
+    if listed > len(slides) and _text(slides[0], entered.CASE):
         case.obstacles.append(f"The manifest lists {listed} slides of this case, and not all are analysed with it.")
     if strays:
         case.obstacles.append(f"{strays[0]} failed, and may be of this case. Run report with --manifest.")

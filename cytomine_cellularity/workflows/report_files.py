@@ -39,7 +39,7 @@ def report_files(folder: Path, manifest: Path | None = None) -> str:
 def _update_values(folder: Path, stored: Sequence[dict[str, Any]], manifest: Path) -> list[Result]:
     """Stores the manifest's cells with each result. Returns the images that it lists and the folder lacks."""
     # An image from a server has an address as its source, and goes by its name.
-    sources = [Path(f"{one['image']}.image" if "://" in one["source"] else one["source"]) for one in stored]
+    sources = [Path(one["image"] if "://" in one["source"] else one["source"]) for one in stored]
     rows = read_table(manifest, ["image"])
     known = {row["image"] for found in rows_by_image(rows, manifest, sources).values() for row in found}
     others = {row["image"]: Path(row["image"]) for row in rows if row["image"] not in known}
