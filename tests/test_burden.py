@@ -19,7 +19,7 @@ def slide(name="a", size=(20, 10), cellularity=0.2, in_situ=0.5, drawn=True, ver
     """A rectangular bed, or none without a size."""
     area = size[0] * size[1] if size else 100
     scores = Scores(area, 0, 1000, 500, 0, 0, 500, 0.5, 0.5, cellularity, 0.5, cellularity, 0.4, 0.6, verdict)
-    bed = size and Bed(drawn, list(size), cellularity, in_situ)
+    bed = size and Bed(drawn, list(size), cellularity, in_situ, area)
     settings = {"version": __version__, "mpp": [0.5, 0.5]}
     return Standing(Result(name, "model", scores, settings=settings, bed=bed, values={"case": "B-1"} | values))
 

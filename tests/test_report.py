@@ -121,7 +121,17 @@ def test_a_failed_slide_leaves_its_case_without_a_number(out, tmp_path):
     (tmp_path / "all.csv").write_text(f"{HEADINGS}broken,0.5,B-2,,,20x10\n")
     run("predict", broken, "--manifest", tmp_path / "all.csv", "--out", out, expect=1)
     assert pd.isna(cases(out).rcb["B-2"])
-    assert "broken failed" in cases(out).message["B-2"]
+    assert cases(out).message["B-2"] == "broken failed."
+    assert cases(out).rcb["'=cmd()"] > 0
+
+
+def test_predict_gives_no_burden_for_part_of_a_case_and_leaves_no_stale_one(tmp_path):
+    Image.fromarray(HE[:100, :100]).save(image := tmp_path / "a.png")
+    (tmp_path / "all.csv").write_text(f"{HEADINGS}a,0.5,B-1,0,,\nb,0.5,b-1,,,\n")
+    run("predict", image, "--manifest", tmp_path / "all.csv", "--out", out := tmp_path / "out")
+    assert "lists 2 slides" in cases(out).message["B-1"]
+    run("predict", image, "--mpp", 0.5, "--out", out)
+    assert not (out / "cases.csv").exists()
 
 
 def test_a_result_of_the_first_release_is_out_of_date(out):
@@ -176,7 +186,7 @@ def test_the_table_sorts_by_number_with_blanks_last(out, show):
 
 
 def test_names_stay_text_and_the_page_fits_a_sheet(spring, tmp_path, show):
-    name = "<script>window.hit=1<img src=x onerror=window.hit=1>" + "n" * 150
+    name = HOSTILE + "n" * 150
     spring.image["instanceFilename"], spring.world.project["name"] = f"{name}.svs", HOSTILE
     spring.predict(max_annotations=0)
     failed = spring.world.add_image("=cmd().svs", ArraySlide(HE))

@@ -12,11 +12,12 @@ from typing import Any
 
 from ..errors import CellularityError
 from ..scores.result import Result
-from .tables import tables
+from .tables import CASES, tables
 
 FORMAT_VERSION = 2  # version 1 only lacks some keys
 NUCLEI, HEATMAP, GEOJSON = "nuclei.parquet", "heatmap.png", "nuclei.geojson"
 PREVIEW, SUGGESTIONS, OUTLINES = "preview.jpg", "look-here-next.geojson", "outlines.geojson"
+REPORT = "report.html"
 _FILES = (NUCLEI, HEATMAP, GEOJSON, PREVIEW, SUGGESTIONS, OUTLINES)
 _RESULT, _FAILURE = "result.json", "failure.json"
 _HALF_DONE = "The run was cut off while its files were put in place. Run it again."
@@ -33,7 +34,7 @@ class OutputFolder:
             path.mkdir(parents=True, exist_ok=True)
         stored = list(_stored(path)) if path else []
         self._names: dict[str, str] = {one["source"]: one["image"] for one in stored}
-        self._taken = {one["image"].casefold() for one in stored} | tables([]).keys()
+        self._taken = {one["image"].casefold() for one in stored} | {*tables([]), CASES, REPORT}
 
     def name_for(self, stem: str, source: str) -> str:
         """A name that is safe as a folder and in a spreadsheet, and that no other source has here."""
@@ -57,7 +58,7 @@ class OutputFolder:
             return
         target = self._path / result.image
         # Until the last file is in place the image counts as failed, so that a killed run never mixes two results.
-        half_done = Result(result.image, result.model, failure=_HALF_DONE)
+        half_done = Result(result.image, result.model, failure=_HALF_DONE, values=result.values)
         records = {_FAILURE: half_done, _RESULT: result} if result.scores else {_FAILURE: result}
         for name, record in records.items():
             stored = {"format_version": FORMAT_VERSION, "source": source} | record.to_json()
@@ -76,7 +77,7 @@ class OutputFolder:
             with self.draft() as draft:
                 for name, content in contents.items():
                     (draft / name).write_bytes(content)
-                _move_in(draft, list(contents), self._path, ())
+                _move_in(draft, list(contents), self._path, () if CASES in contents else [CASES])
 
 
 def _move_in(draft: Path, names: Sequence[str], target: Path, stale: Sequence[str]) -> None:

@@ -20,7 +20,6 @@ from .pages import render
 from .plots import data_uri
 from .previews import embedded_previews
 
-REPORT = "report.html"
 # They differ in lightness too, for print and for colour-blind readers.
 _VERDICT_COLOURS = {ADEQUATE: "#4c9f70", BORDERLINE: "#f0c05a", INADEQUATE: "#9c1c16"}
 

@@ -20,6 +20,7 @@ class Bed:
     diameters_mm: list[float]  # the longer first
     cellularity: float
     in_situ_share: float | None  # of the tumour's area; None where nobody drew any in situ region
+    area_mm2: float  # that the cellularity is of: without exclusions and artefacts, if it is drawn
 
 
 def propose_bed(density: Density) -> Geometry:

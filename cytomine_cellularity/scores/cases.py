@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ..slides.manifest import LISTED_SLIDES
 from . import entered
-from .bed import Bed
 from .burden import burden_class, residual_cancer_burden
 from .result import Result
 from .standing import FAILED, OK, Standing
@@ -50,17 +50,14 @@ def cases_of(slides: Sequence[Standing]) -> list[Case]:
         for key, name in dict(named).items():
             groups[key].append(slide)
             names.setdefault(key, name)
-    strays = [one.result.image for one in slides if one.status == FAILED and not one.result.values]
-    return [_assess(names[key], groups[key], strays if key[0] else []) for key in sorted(groups)]
+    return [_assess(names[key], groups[key]) for key in sorted(groups)]
 
 
-def _assess(name: str, slides: Sequence[Standing], strays: Sequence[str]) -> Case:
+def _assess(name: str, slides: Sequence[Standing]) -> Case:
     case = Case(name, [slide.result.image for slide in slides])
-    listed = max(int(slide.result.values.get(entered.LISTED_SLIDES, 0)) for slide in slides)
+    listed = max(int(slide.result.values.get(LISTED_SLIDES, 0)) for slide in slides)
     if listed > len(slides) and _text(slides[0], entered.CASE):
         case.obstacles.append(f"The manifest lists {listed} slides of this case, and not all are analysed with it.")
-    if strays:
-        case.obstacles.append(f"{strays[0]} failed, and may be of this case. Run report with --manifest.")
     case.obstacles += _unusable(slides)
     if not case.obstacles:
         _measure(case, [slide.result for slide in slides])
@@ -87,18 +84,18 @@ def _unusable(slides: Sequence[Standing]) -> Iterator[str]:
 
 def _measure(case: Case, results: Sequence[Result]) -> None:
     """Cellularity is weighted by each bed's area, and the in situ share by each bed's area of tumour."""
-    beds = {one.image: (one.bed, _area_mm2(one, one.bed)) for one in results if one.bed}
-    tumour_mm2 = sum(area * bed.cellularity for bed, area in beds.values())
+    beds = {one.image: one.bed for one in results if one.bed}
+    tumour_mm2 = sum(bed.area_mm2 * bed.cellularity for bed in beds.values())
     if not tumour_mm2:
         case.obstacles.append("No focus of tumour was found. Only a pathologist can declare a complete response.")
         return
-    case.cellularity = tumour_mm2 / sum(area for _, area in beds.values())
-    in_situ_mm2 = sum(area * bed.cellularity * (bed.in_situ_share or 0) for bed, area in beds.values())
-    case.in_situ_share, case.bed_proposed = in_situ_mm2 / tumour_mm2, not all(bed.drawn for bed, _ in beds.values())
+    case.cellularity = tumour_mm2 / sum(bed.area_mm2 for bed in beds.values())
+    in_situ_mm2 = sum(bed.area_mm2 * bed.cellularity * (bed.in_situ_share or 0) for bed in beds.values())
+    case.in_situ_share, case.bed_proposed = in_situ_mm2 / tumour_mm2, not all(bed.drawn for bed in beds.values())
     if case.in_situ_share >= 1:
         case.obstacles.append("All the tumour is in situ. Only a pathologist can declare a complete response.")
-    proposed = [image for image, (bed, _) in beds.items() if not bed.drawn]
-    unmarked = [image for image, (bed, _) in beds.items() if bed.in_situ_share is None]
+    proposed = [image for image, bed in beds.items() if not bed.drawn]
+    unmarked = [image for image, bed in beds.items() if bed.in_situ_share is None]
     bedless = [image for image in case.images if image not in beds]
     caveats = {
         "The measured bed is only proposed{}, not drawn by a pathologist.": proposed,
@@ -108,13 +105,6 @@ def _measure(case: Case, results: Sequence[Result]) -> None:
     for text, images in caveats.items():
         if images:
             case.caveats.append(text.format(f" on {', '.join(images)}" if images != case.images else ""))
-
-
-def _area_mm2(result: Result, bed: Bed) -> float:
-    """A drawn bed is all that is analysed, unless other regions lie outside it."""
-    proposed = [one.area_mm2 for one in result.outlines if one.kind == "proposed bed"]
-    analysed_mm2 = result.scores.analysed_mm2 if result.scores else 0
-    return proposed[0] if proposed else min(analysed_mm2, bed.diameters_mm[0] * bed.diameters_mm[1])
 
 
 def _read_bed(case: Case, slides: Sequence[Standing]) -> None:

@@ -3,7 +3,6 @@
 import re
 
 CASE, NODES, METASTASIS, BED = "case", "nodes_positive", "metastasis_mm", "bed_mm"
-LISTED_SLIDES = "case.slides"  # nobody types this: it is how many rows of the manifest have the image's case
 EITHER = " or "  # joins the values of a property that an image has twice
 _BLANKS = ("-", "\N{EN DASH}", "?", "na", "n/a", "none", "unknown")
 _LENGTH = re.compile(r"(\d*\.\d+|\d+(?:,\d\d?)?)\s*(mm|cm)?\.?")

@@ -14,7 +14,7 @@ from .bed import Bed, diameters_mm, in_situ_share, propose_bed
 from .contours import cellularity_contours
 from .density import Density
 from .dissection import NARROWEST_UM, Dissector
-from .result import Outline
+from .result import Outline, Scores
 from .verdict import Criteria
 
 _SMALLEST_MAP_UM = 250.0
@@ -50,17 +50,19 @@ class Proposer:
             return []
         return [self._outline(kind, band) for kind, band in cellularity_contours(self.density)]
 
-    def bed(self, drawn: tuple[Geometry, float] | None, in_situ: Geometry) -> tuple[list[Outline], Bed | None]:
-        """`drawn` is a person's bed with its cellularity. Without one, a bed is proposed. Shapes are in pixels."""
+    def bed(self, drawn: tuple[Geometry, Scores] | None, in_situ: Geometry) -> tuple[list[Outline], Bed | None]:
+        """`drawn` is a person's bed with its scores. Without one, a bed is proposed. Shapes are in pixels."""
         in_situ = self._in_um(in_situ)
         if drawn:
-            shape, cellularity, outlines = self._in_um(drawn[0]), drawn[1], []
+            shape, outlines = self._in_um(drawn[0]), []
+            cellularity, area_mm2 = drawn[1].cellularity, drawn[1].analysed_mm2
         elif self.density.size_um.min() < _SMALLEST_MAP_UM or (shape := propose_bed(self.density)).is_empty:
             return [], None
         else:
             outlines = [self._outline("proposed bed", shape)]
-            cellularity = outlines[0].cellularity or 0.0
-        return outlines, Bed(bool(drawn), diameters_mm(shape), cellularity, in_situ_share(self.density, shape, in_situ))
+            cellularity, area_mm2 = outlines[0].cellularity, outlines[0].area_mm2
+        share = in_situ_share(self.density, shape, in_situ)
+        return outlines, Bed(bool(drawn), diameters_mm(shape), cellularity or 0.0, share, area_mm2)
 
     def _in_um(self, shape: Geometry) -> Geometry:
         return shapely.transform(shape, lambda xy: xy * self.mpp)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from .tables import Row, number_in, read_table, rows_by_image
 
 log = logging.getLogger(__name__)
 
+LISTED_SLIDES = "case.slides"  # added to the values: how many images of the case are listed, analysed or not
 _COLUMNS = ("mpp", "patient", "case", "nodes_positive", "metastasis_mm", "bed_mm")
 
 
@@ -25,13 +27,21 @@ def read_manifest(path: Path | None, images: Sequence[Path]) -> dict[Path, Entry
         return dict.fromkeys(images, Entry())
     table = read_table(path, ["image"])
     columns = _columns(list(table[0]), path) if table else {}
-    entries = {}
+    cases = {
+        row["image"]: " ".join(row[key].casefold().split())
+        for key in columns
+        if columns[key] == "case"
+        for row in table
+    }
+    entries, sizes = {}, Counter(cases.values())
     for image, rows in rows_by_image(table, path, images).items():
         if not rows:
             raise CellularityError(f"{path} has no row for {image.name}. Add one; its other cells may be empty.")
         if any(row != rows[0] for row in rows):
             raise CellularityError(f"{path} has rows for {image.name} that differ.")
         values = {columns[key]: text for key, text in rows[0].items() if text}
+        if "case" in values:
+            values[LISTED_SLIDES] = str(sizes[cases[rows[0]["image"]]])
         entries[image] = Entry(number_in(values, "mpp", path) if "mpp" in values else None, values)
     return entries
 

@@ -60,7 +60,7 @@ def analyse(
     scores, *of_areas = map(scorer.scores, [counts.whole, *counts.areas], [scope.whole, *scope.areas])
     density = _density(counts, scanner.grid, scope.whole.analysed, tissue)
     proposer = Proposer(density, mpp, scorer.corrected)
-    drawn_bed = (union_of(regions, "tumour bed"), of_areas[-1].cellularity or 0.0) if scope.bed else None
+    drawn_bed = (union_of(regions, "tumour bed"), of_areas[-1]) if scope.bed else None
     proposed_bed, bed = proposer.bed(drawn_bed, union_of(regions, "in situ"))
     to_dissect, dissection = proposer.dissection(criteria)
 

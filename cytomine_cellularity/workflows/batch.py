@@ -5,7 +5,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import CellularityError
@@ -25,6 +25,7 @@ class Task:
     source: str  # tells this image from others of the same stem
     # Given a name, a folder for its files, and a callback for its share done.
     run: Callable[[str, Path, Callable[[float], None]], Result]
+    values: dict[str, str] = field(default_factory=dict)  # the manifest's, which put a failed image in its case too
 
 
 def run_batch(
@@ -52,6 +53,7 @@ def run_batch(
                         raise
                     result = Result(name, model_name, failure=failure_text(error))
                     log.error("%s failed: %s", name, result.failure, exc_info=not _is_expected(error))
+                result = replace(result, values=task.values)
                 folder.keep(result, task.source, draft)
             on_progress(1)
             results.append(result)

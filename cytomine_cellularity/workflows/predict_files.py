@@ -1,7 +1,6 @@
 """`predict` on local files."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,10 +21,11 @@ def predict_files(
     def run(path: Path, name: str, folder: Path, on_progress: Callable[[float], None]) -> Result:
         with images.open(path) as (slide, mpp):
             regions = images.annotations.regions_of(path) if images.annotations else []
-            result = analyse(name, slide, mpp, regions, model, effort, folder, on_progress, criteria)
-        return replace(result, values=images.entries[path].values)
+            return analyse(name, slide, mpp, regions, model, effort, folder, on_progress, criteria)
 
-    tasks = [Task(path.stem, str(path.resolve()), partial(run, path)) for path in images.paths]
+    tasks = [
+        Task(path.stem, str(path.resolve()), partial(run, path), images.entries[path].values) for path in images.paths
+    ]
     results = run_batch(tasks, out, model.name, geojson, progress)
     check_all_analysed(results)
     return results

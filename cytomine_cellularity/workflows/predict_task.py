@@ -14,9 +14,8 @@ from shapely import Geometry
 from ..errors import CellularityError
 from ..learning.model import Model
 from ..nuclei.classes import CLASSES, MALIGNANT
-from ..reports.folder import NUCLEI
+from ..reports.folder import NUCLEI, REPORT
 from ..reports.nuclei_file import read_centres, read_outlines
-from ..reports.survey import REPORT
 from ..scores.result import Result, Scores
 from ..scores.verdict import Criteria
 from ..server.app_engine import Value, flipped, read_shape, within_crop, write_outputs

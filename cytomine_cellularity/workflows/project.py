@@ -1,5 +1,6 @@
 """A Cytomine project as a source of images and models, for `predict` and `train`."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -52,7 +53,8 @@ class Project:
         """A manager is sent the real name even in a blind project, but others will read the job's files."""
         if self.item.get("blindMode"):
             return str(image.get("blindedName") or image["id"])
-        return Path(image.get("instanceFilename") or str(image["id"])).stem
+        # It is free text and no path: "24/1042" and "S24.1042 HE" stay whole.
+        return re.sub(r"(?<=.)\.[A-Za-z]\w{1,4}$", "", image.get("instanceFilename") or str(image["id"]))
 
     def fetch(self, image: Json) -> Json:
         """As it is now, and with the fields that a listing may lack."""

@@ -1,17 +1,15 @@
 """`report` on the folder that `predict` wrote."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import CellularityError
-from ..reports.folder import _FAILURE, _RESULT, PREVIEW, _stored, write_whole
-from ..reports.survey import REPORT, survey_page
+from ..reports.folder import _FAILURE, _RESULT, PREVIEW, REPORT, _stored, write_whole
+from ..reports.survey import survey_page
 from ..reports.tables import CASES, case_table
 from ..scores.cases import cases_of
-from ..scores.entered import CASE, LISTED_SLIDES, filled_in
 from ..scores.result import Result
 from ..scores.standing import Standing
 from ..scores.survey import Survey
@@ -44,10 +42,8 @@ def _update_values(folder: Path, stored: Sequence[dict[str, Any]], manifest: Pat
     known = {row["image"] for found in rows_by_image(rows, manifest, sources).values() for row in found}
     others = {row["image"]: Path(row["image"]) for row in rows if row["image"] not in known}
     entries = read_manifest(manifest, [*sources, *others.values()])
-    cases = {path: filled_in(entry.values.get(CASE, "")).casefold() for path, entry in entries.items()}
-    sizes = Counter(cases.values())
     for one, source in zip(stored, sources, strict=True):
-        values = entries[source].values | ({LISTED_SLIDES: str(sizes[cases[source]])} if cases[source] else {})
+        values = entries[source].values
         if one.get("values") != values:
             one["values"] = values
             file = folder / one["image"] / (_RESULT if one["scores"] else _FAILURE)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..errors import CellularityError
 from ..parallel import ordered_map
-from ..reports.folder import write_whole
-from ..reports.survey import REPORT, survey_page
+from ..reports.folder import REPORT, write_whole
+from ..reports.survey import survey_page
 from ..reports.tables import report_tables
 from ..scores.cases import cases_of
 from ..scores.standing import Standing
