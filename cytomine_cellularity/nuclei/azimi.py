@@ -28,7 +28,7 @@ FEATURE_SETS = {1: _SHAPE + _INTENSITY, 2: _SHAPE + _INTENSITY + _IN_BOX, 3: _SH
 
 _WINDOW_PX = 64
 _LEVELS = 32
-_BOXES_AT_ONCE = 512  # their matrices take 25 kB each
+_BOXES_AT_ONCE = 64  # their matrices take 25 kB each
 _UNMIXING = hed_from_rgb.T[:2].astype(np.float32)  # to haematoxylin and eosin (Ruifrok and Johnston, 2001)
 _SMOOTHING_PX = 1.0
 _WAVELENGTHS_PX = (4.0, 8.0)
@@ -90,10 +90,10 @@ class Azimi(Published):
 
 def _pixel_features(rgb: Rgb) -> NDArray[np.float32]:
     """Haematoxylin, eosin, and the texture of haematoxylin at each wavelength."""
-    stains = np.asarray(cv2.transform(cv2.LUT(rgb, DENSITY), _UNMIXING), np.float32)
-    haematoxylin = np.ascontiguousarray(stains[..., 0])
+    stains = cv2.transform(cv2.LUT(rgb, DENSITY), _UNMIXING)
+    haematoxylin, eosin = (np.asarray(one, np.float32) for one in cv2.split(stains))
     energies = [texture.gabor_energy(haematoxylin, wavelength) for wavelength in _WAVELENGTHS_PX]
-    return blurred(np.dstack([stains, *energies]), _SMOOTHING_PX)
+    return blurred(cv2.merge([haematoxylin, eosin, *energies]), _SMOOTHING_PX)
 
 
 def _features(rgb: Rgb, labels: NDArray[np.int32], shapes: Shapes) -> NDArray[np.float64]:
@@ -101,18 +101,16 @@ def _features(rgb: Rgb, labels: NDArray[np.int32], shapes: Shapes) -> NDArray[np
     shape = shapes.axis_ratio, shapes.area, shapes.perimeter, shapes.axes, shapes.eccentricity, shapes.shape_factor
     corner = np.floor(shapes.centre + 0.5).astype(np.intp) - _WINDOW_PX // 2
     windows = np.hstack([corner, corner + _WINDOW_PX]).clip(0, rgb.shape[1::-1] * 2)
-    levels = rgb // np.uint8(256 // _LEVELS)
+    channels = np.array(cv2.split(rgb), np.uint8)
+    levels = channels // np.uint8(256 // _LEVELS)
     textures = [_texture(levels, boxes) for boxes in (shapes.box, windows)]
-    return np.column_stack([*shape, extent, *textures, *(texture.intensity(rgb[..., one], labels) for one in range(3))])
+    return np.column_stack([*shape, extent, *textures, *(texture.intensity(one, labels) for one in channels)])
 
 
 def _texture(levels: NDArray[np.uint8], boxes: NDArray[np.intp]) -> NDArray[np.float64]:
     features = np.empty((len(boxes), len(_IN_BOX)))
     for start in range(0, len(boxes), _BOXES_AT_ONCE):
         some = boxes[start : start + _BOXES_AT_ONCE]
-        # Nuclei are numbered row by row, so these lie in one band.
-        top, bottom = some[:, 1].min(), some[:, 3].max()
-        matrices = texture.cooccurrence_in_boxes(levels[top:bottom], _LEVELS, (some - [0, top, 0, top]).tolist())
-        found = texture.properties(matrices)
+        found = texture.properties(texture.cooccurrence_in_boxes(levels, _LEVELS, some.tolist()))
         features[start : start + len(some)] = np.hstack([found[name] for name in texture.PROPERTIES])
     return features

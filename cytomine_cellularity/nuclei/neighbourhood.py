@@ -11,7 +11,7 @@ from .published import Called
 DIAMETERS_UM = np.linspace(40, 125, 12)
 VOTER_REACH_PX = 64
 _RADII_PX = DIAMETERS_UM / 2 / MPP
-_VOTERS, _MAJORITY = 8, 6
+_VOTERS, _MAJORITY = 8, 7
 _STRIPS = (np.arange(32) + 0.5) / 16 - 1  # across a circle of radius 1
 
 

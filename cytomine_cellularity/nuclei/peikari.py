@@ -63,7 +63,7 @@ class Peikari(Published):
         *(f"{name} of grey" for name in texture.INTENSITY),
     )
     halo_px = 224  # the voters on a nucleus, the circles around them, and the nuclei on those
-    threshold: float = 7.0
+    threshold: float = 8.0
 
     def for_slide(self, sample: Sequence[Rgb]) -> FindNuclei:
         return partial(self._find_nuclei, SlideColours.of(sample))

@@ -63,10 +63,11 @@ def blurred(picture: NDArray[np.generic], sigma_px: float) -> NDArray[np.float32
 def split(mask: NDArray[np.bool_], stain: NDArray[np.float32], threshold: float) -> NDArray[np.int32]:
     """Numbers the nuclei in `mask` from 1. The markers are the round peaks of `stain` above `threshold`."""
     blobs = blurred(stain, _BLOB_SIGMAS_PX[0]) - blurred(stain, _BLOB_SIGMAS_PX[1])
-    peaks = np.nonzero(mask & (blobs > threshold) & (blobs == cv2.dilate(blobs, _MARKER_SPACING)))
+    is_peak = mask & (blobs > threshold) & (blobs == cv2.dilate(blobs, _MARKER_SPACING))
+    peaks = np.divmod(np.flatnonzero(is_peak), mask.shape[1])
     labels = np.zeros(mask.shape, np.int32)
     labels[peaks] = np.arange(1, len(peaks[0]) + 1)
-    near = cv2.distanceTransform((labels == 0).astype(np.uint8), cv2.DIST_L2, 5) <= REACH_PX
+    near = cv2.distanceTransform((~is_peak).view(np.uint8), cv2.DIST_L2, 5) <= REACH_PX
     labels = watershed(-blobs, labels, mask=mask & near)  # type: ignore[no-untyped-call]
 
     rows, columns, owner = pixels_of(labels)
@@ -81,7 +82,7 @@ def renumbered(labels: NDArray[np.int32], kept: NDArray[np.bool_]) -> NDArray[np
 
 def pixels_of(labels: NDArray[np.int32]) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.intp]]:
     """The row, column and nucleus (from 0) of each nuclear pixel."""
-    rows, columns = np.divmod(np.flatnonzero(labels), labels.shape[1])
+    rows, columns = np.divmod(np.flatnonzero(labels > 0), labels.shape[1])
     return rows, columns, labels[rows, columns].astype(np.intp) - 1
 
 

@@ -80,15 +80,17 @@ def cooccurrence_inside(levels: NDArray[np.uint8], count: int, labels: NDArray[n
 
 
 def cooccurrence_in_boxes(levels: NDArray[np.uint8], count: int, boxes: Sequence[Sequence[int]]) -> Floats:
-    """(box, channel, level, level): symmetric and normalised, of the pairs side by side or one above the other."""
-    channels = levels.shape[2]
-    counts = np.empty((len(boxes), channels * count**2))
-    second = levels.astype(np.uint16)
-    first = second * count + np.arange(channels, dtype=np.uint16) * count**2
-    beside, below = first[:, :-1] + second[:, 1:], first[:-1] + second[1:]
+    """(box, channel, level, level): symmetric and normalised, of the pairs side by side or one above the other.
+
+    `levels` is (channel, row, column).
+    """
+    channels = len(levels)
+    counts, starts = np.empty((len(boxes), channels * count**2)), np.arange(channels)[:, None, None] * count**2
     for row, (left, top, right, bottom) in zip(counts, boxes, strict=True):
-        row[:] = np.bincount(beside[top:bottom, left : right - 1].ravel(), minlength=len(row))
-        row += np.bincount(below[top : bottom - 1, left:right].ravel(), minlength=len(row))
+        second = levels[:, top:bottom, left:right].astype(np.intp)
+        first = second * count + starts
+        row[:] = np.bincount((first[..., :-1] + second[..., 1:]).ravel(), minlength=len(row))
+        row += np.bincount((first[:, :-1] + second[:, 1:]).ravel(), minlength=len(row))
     return _symmetric(counts.reshape(-1, channels, count, count))
 
 
