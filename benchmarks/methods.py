@@ -1,6 +1,6 @@
 """Trains the published methods on the `train` rows of nucls and brca_m2c, and repeats Azimi's Table 1.
 
-usage: python benchmarks/methods.py DATA OUT [--method peikari] [--without-set-aside]
+usage: python benchmarks/methods.py DATA OUT [--method peikari] [--without-set-aside] [--patients N]
 It runs the real `train` command, and leaves each model and its report in OUT.
 """
 
@@ -20,7 +20,7 @@ SETS = ("nucls", "brca_m2c")
 OPTIONS = {"peikari": [], "azimi": ["--label", "epithelial=malignant"]}
 
 
-def write_inputs(data: Path, out: Path, without_set_aside: bool) -> list[Path]:
+def write_inputs(data: Path, out: Path, without_set_aside: bool, patients: int | None) -> list[Path]:
     """Writes the manifest and the labels, and returns the images. The sets share names, so each image is linked."""
     manifests, labels = [], []
     (folder := out / "images").mkdir(parents=True, exist_ok=True)
@@ -33,9 +33,10 @@ def write_inputs(data: Path, out: Path, without_set_aside: bool) -> list[Path]:
             link.symlink_to((data / name / "images" / f"{image}.jpg").resolve())
         manifests.append(images.assign(image=f"{name}-" + images.image))
         labels.append(nuclei[nuclei.image.isin(images.image)].assign(image=f"{name}-" + nuclei.image))
-    manifest = pd.concat(manifests)[["image", "mpp", "patient"]]
+    manifest, table = pd.concat(manifests)[["image", "mpp", "patient"]], pd.concat(labels)[["image", "x", "y", "label"]]
+    manifest = manifest[manifest.patient.isin(table.merge(manifest).patient.value_counts().index[:patients])]
     manifest.to_csv(out / "manifest.csv", index=False)
-    pd.concat(labels)[["image", "x", "y", "label"]].to_csv(out / "labels.csv", index=False)
+    table[table.image.isin(manifest.image)].to_csv(out / "labels.csv", index=False)
     return [folder / f"{image}.jpg" for image in manifest.image]
 
 
@@ -44,8 +45,9 @@ def write_inputs(data: Path, out: Path, without_set_aside: bool) -> list[Path]:
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--method", "methods", type=click.Choice(PUBLISHED), multiple=True, default=PUBLISHED)
 @click.option("--without-set-aside", is_flag=True, help="Leave out the hospitals on which settings are chosen.")
-def main(data: Path, out: Path, methods: tuple[str, ...], without_set_aside: bool) -> None:
-    images = write_inputs(data, out, without_set_aside)
+@click.option("--patients", type=int, help="Keep only this many, those with most labels. Azimi had ten slides.")
+def main(data: Path, out: Path, methods: tuple[str, ...], without_set_aside: bool, patients: int | None) -> None:
+    images = write_inputs(data, out, without_set_aside, patients)
     for method in methods:
         command = [sys.executable, "-m", "cytomine_cellularity", "train", *images, "--method", method, *OPTIONS[method]]
         files = "--annotations", out / "labels.csv", "--manifest", out / "manifest.csv", "--out", out / f"{method}.npz"

@@ -115,6 +115,20 @@ def test_the_method_stays_unless_another_is_asked_for(lesson, trained, tmp_path)
     assert (load_model(back).method_name, "another method cannot use" in output) == ("network", True)
 
 
+def test_scores_alone_calibrate_it(trained, tmp_path):
+    images = []
+    for index in range(6):
+        rgb = glass(200, 200)
+        rgb[: 40 + 30 * index] = HE[: 40 + 30 * index, 200:400]
+        images.append(write_tiff(tmp_path / f"{index}.tif", rgb))
+        write_regions(tmp_path / f"{index}.geojson", ("patch", "ROI", shapely.box(0, 0, 200, 200)))
+    run("predict", *images, "--regions", tmp_path, "--out", tmp_path / "raw", "--model", trained[1])
+    (60 * summary(tmp_path / "raw").cellularity + 5).rename("score.cellularity.a").to_csv(scores := tmp_path / "s.csv")
+    files = ["--annotations", tmp_path, "--manifest", scores, "--model", trained[1], "--out", tmp_path / "model"]
+    assert "is recommended" in run("train", *images, *files)
+    assert load_model(tmp_path / "model").calibration == {"cellularity": pytest.approx([0.6, 0.05], abs=0.001)}
+
+
 def test_labels_that_cannot_teach_malignancy_are_refused_with_the_fix(lesson, tmp_path):
     images, table = lesson
     table = table.replace({"label": {"malignant": "epithelial"}})

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..errors import CellularityError
 from ..nuclei.azimi import FEATURE_SETS, Azimi
-from ..nuclei.classes import CALLS, CLASSES, FALSE_NUCLEUS, LABEL_CLASSES, MALIGNANT, REJECTED
+from ..nuclei.classes import CALLS, CLASSES, FALSE_NUCLEUS, LABEL_CLASSES, MALIGNANT, REJECTED, STROMAL
 from ..nuclei.peikari import STROMAL_AXIS_RATIO, Peikari
 from ..nuclei.published import AXIS_RATIO_FEATURE, Published
 from .cascade import CERTAIN, STAGES, Cascade
@@ -145,4 +145,6 @@ def remarks(method: Published, cascade: Cascade, examples: Examples) -> list[str
         notes.append(f"Labels that do not say cancer or not: {unused.sum():,} left out.{_EPITHELIAL_HINT}")
     if cascade.bias[STAGES.index("malignant")] == CERTAIN:
         notes.append("No nucleus is labelled benign, so the model calls all epithelium malignant.")
+    if not examples.allowed[:, STROMAL].any():
+        notes.append("No nucleus is labelled stromal, so the model may count round stromal nuclei as malignant.")
     return notes

@@ -1,12 +1,12 @@
 """The new classifier beside the old one, on labels that neither has seen."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..nuclei.classes import CALLS, LABEL_CLASSES
+from ..nuclei.classes import CALLS, CLASSES, LABEL_CLASSES
 from ..nuclei.published import Published
 from .cascade import Cascade
 from .classifier import Caller, Classifier
@@ -66,9 +66,10 @@ def validate(old: Model, new: Caller, examples: Examples, patients: Mapping[str,
     folds = make_folds(examples.image, examples.xy_um, patients)
     errors, reference = {}, {}
     if folds.count > 1:
-        before = _held_out_calls(old, old.examples, examples, folds, patients, old.classifier)
-        calls = np.array([before, _held_out_calls(old, examples, examples, folds, patients)])
-        errors = _errors(_judged(old, examples), calls, {ALL: slice(None), COMPLETE: examples.complete})
+        tested = _judged(old, examples)
+        before = _held_out_calls(old, old.examples, tested, folds, patients, old.classifier)
+        calls = np.array([before, _held_out_calls(old, examples, tested, folds, patients)])
+        errors = _errors(tested.allowed, calls, {ALL: slice(None), COMPLETE: tested.complete})
     if not isinstance(old.method, Published):
         sample = old.reference[old.reference.set_aside]
         # Against the shipped classifier, or small losses could add up from round to round.
@@ -82,12 +83,10 @@ def validate_alone(new: Model, patients: Mapping[str, str]) -> LoneValidation:
     folds = make_folds(examples.image, examples.xy_um, patients)
     if folds.count < 2:
         return LoneValidation("", {})
-    allowed = _judged(new, examples)
-    wrong = ~is_right(allowed, _held_out_calls(new, examples, examples, folds, patients))
-    # A label that the model cannot get wrong would flatter it.
-    rows = {ALL: ~allowed[:, :-1].all(axis=1)} | rows_by_label(allowed)
-    counts = {name: (int((one & rows[ALL]).sum()), int(wrong[one & rows[ALL]].sum())) for name, one in rows.items()}
-    return LoneValidation(folds.by, {name: pair for name, pair in counts.items() if pair[0]})
+    tested = _judged(new, examples)
+    wrong = ~is_right(tested.allowed, _held_out_calls(new, examples, tested, folds, patients))
+    parts = {ALL: wrong} | {label: wrong[rows] for label, rows in rows_by_label(tested.allowed).items()}
+    return LoneValidation(folds.by, {name: (len(part), int(part.sum())) for name, part in parts.items()})
 
 
 def _held_out_calls(
@@ -108,10 +107,13 @@ def _held_out_calls(
     return calls
 
 
-def _judged(model: Model, examples: Examples) -> NDArray[np.bool_]:
-    """The labels as the method is to be held to them: Azimi's only tells cancer from the rest."""
-    others = np.isin(CALLS, LABEL_CLASSES["non-cancer"]) & (model.method_name == "azimi")
-    return np.asarray(examples.allowed | others & examples.allowed[:, others].any(axis=1, keepdims=True))
+def _judged(model: Model, examples: Examples) -> Examples:
+    """The labels to hold a model to. Azimi's only tells cancer from the rest, and cannot be wrong on "epithelial"."""
+    if model.method_name != "azimi":
+        return examples
+    others = np.isin(CALLS, CLASSES, LABEL_CLASSES["non-cancer"])
+    allowed = examples.allowed | others & examples.allowed[:, others].any(axis=1, keepdims=True)
+    return replace(examples, allowed=allowed)[~allowed[:, : len(CLASSES)].all(axis=1)]
 
 
 def _errors(
