@@ -12,7 +12,10 @@ from helpers import HE, distances_to_nearest, glass, predict, run, summary, tiss
 
 from cytomine_cellularity.errors import CellularityError
 from cytomine_cellularity.learning.model import load_model, parse_model
+from cytomine_cellularity.nuclei.azimi import Azimi
 from cytomine_cellularity.nuclei.published import PUBLISHED
+from cytomine_cellularity.slides.local import ArraySlide
+from cytomine_cellularity.workflows.scan import Effort, Scanner
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +137,24 @@ def test_labels_that_cannot_teach_malignancy_are_refused_with_the_fix(lesson, tm
     table = table.replace({"label": {"malignant": "epithelial"}})
     assert "--label epithelial=malignant" in train(images, table, tmp_path / "a.npz", "--method", "azimi", expect=1)
     assert not (tmp_path / "a.npz").exists()
+
+
+def test_a_large_slides_colours_come_from_a_bounded_sample_of_its_tissue():
+    rgb = glass(3000, 2048)
+    rgb[:, :2048] = tissue(2048, 2048)
+    rgb[1024:, :2048] = 255 - (255 - rgb[1024:, :2048]) * 0.6
+    seen = []
+
+    class Watched(Azimi):
+        def for_slide(self, sample):
+            seen.append(np.array(sample))
+            return super().for_slide(sample[:1])
+
+    for effort, place in (Effort(1, 1024), shapely.box(0, 0, 9, 9)), (Effort(2, 64), shapely.box(2900, 0, 2909, 9)):
+        list(Scanner(ArraySlide(rgb), (0.5, 0.5), Watched(), effort).scan(place, [], lambda *_: 0, lambda _: None))
+    assert np.array_equal(*seen)
+    assert 150 < len(seen[0]) < 256
+    assert seen[0].mean() == pytest.approx(rgb[:, :2048].mean(), abs=3)
 
 
 def test_a_region_spares_its_plain_lymphocytes_and_stroma_and_a_line_is_counted(lesson, tmp_path):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..errors import CellularityError
 from ..nuclei.azimi import FEATURE_SETS, Azimi
-from ..nuclei.classes import CALLS, CLASSES, FALSE_NUCLEUS, LABEL_CLASSES, MALIGNANT, REJECTED, STROMAL
+from ..nuclei.classes import BENIGN, CALLS, CLASSES, FALSE_NUCLEUS, LABEL_CLASSES, MALIGNANT, REJECTED, STROMAL
 from ..nuclei.peikari import STROMAL_AXIS_RATIO, Peikari
 from ..nuclei.published import AXIS_RATIO_FEATURE, Published
 from .cascade import CERTAIN, STAGES, Cascade
@@ -145,6 +145,12 @@ def remarks(method: Published, cascade: Cascade, examples: Examples) -> list[str
         notes.append(f"Labels that do not say cancer or not: {unused.sum():,} left out.{_EPITHELIAL_HINT}")
     if cascade.bias[STAGES.index("malignant")] == CERTAIN:
         notes.append("No nucleus is labelled benign, so the model calls all epithelium malignant.")
+    elif isinstance(method, Peikari):
+        benign = examples.features[examples.allowed[:, BENIGN] & (examples.allowed.sum(axis=1) == 1)]
+        if (called := (cascade.calls(benign) == BENIGN).sum()) < len(benign) / 2:
+            notes.append(
+                f"Of the {len(benign):,} benign nuclei that it was given, the model calls only {called:,} benign."
+            )
     if not examples.allowed[:, STROMAL].any():
         notes.append("No nucleus is labelled stromal, so the model may count round stromal nuclei as malignant.")
     return notes

@@ -111,7 +111,7 @@ def _judged(model: Model, examples: Examples) -> Examples:
     """The labels to hold a model to. Azimi's only tells cancer from the rest, and cannot be wrong on "epithelial"."""
     if model.method_name != "azimi":
         return examples
-    others = np.isin(CALLS, CLASSES, LABEL_CLASSES["non-cancer"])
+    others = np.isin(CALLS, LABEL_CLASSES["non-cancer"])
     allowed = examples.allowed | others & examples.allowed[:, others].any(axis=1, keepdims=True)
     return replace(examples, allowed=allowed)[~allowed[:, : len(CLASSES)].all(axis=1)]
 

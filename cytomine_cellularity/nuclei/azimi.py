@@ -29,6 +29,8 @@ FEATURE_SETS = {1: _SHAPE + _INTENSITY, 2: _SHAPE + _INTENSITY + _IN_BOX, 3: _SH
 _WINDOW_PX = 64
 _LEVELS = 32
 _BOXES_AT_ONCE = 64  # their matrices take 25 kB each
+# Capped at a tenth of the light, or on a pale slide a few black pixels would set the scale and take a cluster.
+_DENSITY = np.minimum(DENSITY, np.float32(2.3))
 _UNMIXING = hed_from_rgb.T[:2].astype(np.float32)  # to haematoxylin and eosin (Ruifrok and Johnston, 2001)
 _SMOOTHING_PX = 1.0
 _WAVELENGTHS_PX = (4.0, 8.0)
@@ -90,7 +92,7 @@ class Azimi(Published):
 
 def _pixel_features(rgb: Rgb) -> NDArray[np.float32]:
     """Haematoxylin, eosin, and the texture of haematoxylin at each wavelength."""
-    stains = cv2.transform(cv2.LUT(rgb, DENSITY), _UNMIXING)
+    stains = cv2.transform(cv2.LUT(rgb, _DENSITY), _UNMIXING)
     haematoxylin, eosin = (np.asarray(one, np.float32) for one in cv2.split(stains))
     energies = [texture.gabor_energy(haematoxylin, wavelength) for wavelength in _WAVELENGTHS_PX]
     return blurred(cv2.merge([haematoxylin, eosin, *energies]), _SMOOTHING_PX)

@@ -28,7 +28,7 @@ from ..slides.tiling import Tile, plan_tiles
 Outcome = TypeVar("Outcome")
 _SMALLEST_IMAGE_UM = 4.0
 # A model's results depend on these, so they go with the methods' `features_version`.
-_SAMPLE_PATCHES, _SAMPLE_PATCH_PX, _SAMPLE_OVERVIEW_PX = 48, 128, 1024
+_SAMPLE_PATCHES, _SAMPLE_PATCH_PX, _SAMPLE_OVERVIEW_PX = 192, 128, 1024
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,16 @@ class Scanner:
     def _sample(self) -> list[Rgb]:
         """Patches spread over the stained tissue. They depend on the slide alone: not on regions, marks or tiles."""
         overview = pixels("The overview", lambda: self._slide.overview(_SAMPLE_OVERVIEW_PX))
-        xy = (np.argwhere(is_stained(overview))[:, ::-1] + 0.5) / overview.shape[1::-1] * self.grid.size
-        across = self.box.shrunk(_SAMPLE_PATCH_PX).width
-        cells, stained = np.unique((xy // _SAMPLE_PATCH_PX).astype(int) @ [1, across], return_counts=True)
+        stained, across = is_stained(overview), self.box.shrunk(_SAMPLE_PATCH_PX).width
+        xy = (np.argwhere(stained)[:, ::-1] + 0.5) / overview.shape[1::-1] * self.grid.size
+        cells, which = np.unique((xy // _SAMPLE_PATCH_PX).astype(int) @ [1, across], return_inverse=True)
         if len(cells) > _SAMPLE_PATCHES:
-            # By their amount of stain, or specks on the glass could outnumber a small biopsy.
-            steps = (np.arange(_SAMPLE_PATCHES) + 0.5) / _SAMPLE_PATCHES * stained.sum()
-            cells = np.unique(cells[np.searchsorted(stained.cumsum(), steps)])
+            # Evenly from the richest in nuclei, which absorb red, to the poorest: a sample by place varies far more.
+            # Each counts by its stained area, or specks on the glass could outnumber a small biopsy.
+            area = np.bincount(which)
+            order = np.argsort(np.bincount(which, overview[stained, 0]) / area, kind="stable")
+            steps = (np.arange(_SAMPLE_PATCHES) + 0.5) / _SAMPLE_PATCHES * area.sum()
+            cells = np.unique(cells[order[np.searchsorted(area[order].cumsum(), steps)]])
 
         def patch(cell: int) -> Rgb:
             box = Box(*(_SAMPLE_PATCH_PX * (at + end) for end in (0, 1) for at in (cell % across, cell // across)))
