@@ -139,7 +139,14 @@ def test_glass_has_no_purity_and_still_every_output(launch):
     assert values["remarks"].startswith("No H&E-stained tissue")
 
 
-def test_the_model_the_cap_and_the_criteria_are_obeyed(launch, tmp_path):
+def test_a_bundles_own_model_is_used(launch, tmp_path, monkeypatch):
+    monkeypatch.setenv("CELLULARITY_MODEL", str(write_biased_model(tmp_path / "own.npz", towards=3)))
+    values = launch(pixel_size=0.5, whole_png=True)
+    assert (values["purity_percent"], values["malignant_nuclei"]) == (0, [])
+
+
+def test_the_model_the_cap_and_the_criteria_are_obeyed(launch, tmp_path, monkeypatch):
+    monkeypatch.setenv("CELLULARITY_MODEL", str(write_biased_model(tmp_path / "own.npz", towards=3)))
     (tmp_path / "inputs").mkdir()
     write_biased_model(tmp_path / "inputs/model", towards=0)
     values = launch(pixel_size=0.5, whole_png=True, max_annotations=30, min_tumour_nuclei=10**6)

@@ -1,5 +1,6 @@
 """The `task` command, which the App Engine launches."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ MODEL = options.Option(
     "A model file, in place of the task's own.",
     options.FormField("Model", "file"),
     type=_FILE,
-    envvar="CELLULARITY_MODEL",
+    default=lambda: os.environ.get("CELLULARITY_MODEL"),  # a bundle's own; as `envvar`, it would override the input
 )
 FORM = [
     IMAGE,
