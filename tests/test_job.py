@@ -98,15 +98,19 @@ def test_a_failed_image_fails_the_job_and_the_tables_are_still_attached(legacy):
     assert job["statusComment"].startswith("1 of 2 images failed")
 
 
-def test_a_stopped_job_is_not_left_running(legacy):
-    (job, command), reading = launch(legacy), threading.Event()
+def test_a_stopped_job_is_failed_at_once_even_if_a_request_hangs(legacy):
+    (job, command), reading, failed = launch(legacy), threading.Event(), threading.Event()
 
     def stop_at_the_first_window(method, path):
         if "window" in path and not reading.is_set():
             reading.set()
             process.send_signal(signal.SIGTERM)
+            told_while_hanging.append(failed.wait(30))
+        elif reading.is_set() and "/job/" in path:
+            failed.set()
 
-    legacy.server.fault = stop_at_the_first_window
+    legacy.server.fault, told_while_hanging = stop_at_the_first_window, []
     with subprocess.Popen(command) as process:
         assert process.wait(60) == 128 + signal.SIGTERM
+    assert told_while_hanging == [True]
     assert (job["status"], legacy.properties()) == (4, {"cellularity_status": "failed: Stopped before the end."})

@@ -1,6 +1,8 @@
 """A person's work is never changed or deleted, and nothing is doubled."""
 
 import copy
+import itertools
+import random
 
 import pytest
 import shapely
@@ -112,17 +114,17 @@ def test_a_damaged_record_stops_the_image_and_a_lost_one_doubles_nothing(spring)
 
 def test_legacy_jobs_upload_only_what_earlier_layers_lack(legacy, other_model):
     first, second, third, fourth = (legacy.world.launch_job(legacy.world.manager) for _ in range(4))
-    legacy.server.fault = lambda *_: (
-        400 if legacy.layer(first) and legacy.count("POST", "annotation.json") > 1 else None
-    )
+    posts = itertools.count()
+    legacy.server.fault = lambda *asked: 400 if asked == ("POST", "/api/annotation.json") and next(posts) > 2 else None
     with pytest.raises(CellularityError):
         legacy.predict(first)
     legacy.server.fault = lambda *_: None
     legacy.predict(second)
     legacy.predict(third)
     legacy.predict(fourth, model=other_model)
-    total = int(legacy.properties()["nuclei_count"])
-    assert [len(legacy.layer(user)) for user in (first, second, third, fourth)] == [100, total - 100, 0, total]
+    total, early = int(legacy.properties()["nuclei_count"]), len(legacy.layer(first))
+    assert 0 < early < total
+    assert [len(legacy.layer(user)) for user in (first, second, third, fourth)] == [early, total - early, 0, total]
 
 
 def test_a_legacy_job_whose_data_was_cleared_can_run_again(legacy):
@@ -145,16 +147,12 @@ def test_a_deleted_legacy_job_does_not_block_its_image(legacy):
 
 
 def test_a_refused_file_loses_neither_the_scores_nor_later_edits(spring):
-    def refuse_the_table(method, path):
-        has_heatmap = any("heatmap" in file["filename"] for file in spring.world.all("AttachedFile"))
-        return 413 if has_heatmap and (method, path) == ("POST", "/api/attachedfile.json") else None
-
-    spring.server.fault = refuse_the_table
-    with pytest.raises(CellularityError, match=r"nuclei\.parquet \(0\.0 MB\) could not be attached"):
+    spring.world.largest_file_bytes = 30_000
+    with pytest.raises(CellularityError, match=r"heatmap\.png \(0\.\d MB\) could not be attached"):
         spring.predict()
     count, (deleted, moved, *_) = int(spring.properties()["nuclei_count"]), spring.layer()
     spring.world.remove(deleted)
-    moved["_shape"], spring.server.fault = moved["_shape"].buffer(-1), lambda *_: None
+    moved["_shape"], spring.world.largest_file_bytes = moved["_shape"].buffer(-1), 2**20
     spring.predict()
     assert (at(spring, deleted), at(spring, moved), len(spring.layer())) == ([], [moved], count - 1)
 
@@ -163,10 +161,64 @@ def test_an_edit_after_a_crash_in_mid_upload_is_not_doubled(spring):
     spring.server.fault = lambda *_: 401 if spring.layer() else None
     with pytest.raises(CellularityError):
         spring.predict()
-    moved = spring.layer()[50]
+    moved = spring.layer()[10]
     moved["_shape"], spring.server.fault = moved["_shape"].buffer(1), lambda *_: None
     spring.predict()
     assert (at(spring, moved), len(spring.layer())) == ([moved], int(spring.properties()["nuclei_count"]))
+
+
+def test_nuclei_deleted_after_a_kill_in_mid_upload_stay_deleted(spring):
+    spring.server.fault = lambda *_: 401 if spring.layer() else None
+    with pytest.raises(CellularityError):
+        spring.predict()
+    spring.server.fault, arrived = lambda *_: None, spring.layer()
+    deleted = [arrived[0], arrived[7], arrived[-1]]
+    for one in deleted:
+        spring.world.remove(one)
+    assert spring.train().model.origin["labels"] == {"not a nucleus": 3}
+    for cap in (5000, 4000):
+        spring.predict(model_number=0, max_annotations=cap)
+        assert [at(spring, one) for one in deleted] == [[]] * 3
+        assert len(spring.layer()) == int(spring.properties()["nuclei_count"]) - 3
+
+
+def test_a_nucleus_deleted_after_a_kill_in_mid_replacement_stays_deleted(spring, other_model):
+    spring.predict(max_annotations=30)
+    spring.server.fault = lambda *_: 401 if spring.count("DELETE", "/annotation/") > 3 else None
+    with pytest.raises(CellularityError):
+        spring.predict(model=other_model, max_annotations=30)
+    next_in_line = int(next(path for _, path in reversed(spring.server.requests) if "/annotation/" in path)[16:-5])
+    spring.server.fault, deleted = lambda *_: None, next(one for one in spring.layer() if one["id"] != next_in_line)
+    spring.world.remove(deleted)
+    spring.predict(model=other_model)
+    assert (at(spring, deleted), len(spring.layer())) == ([], int(spring.properties()["nuclei_count"]) - 1)
+
+
+def test_a_pathologist_who_edits_all_through_a_run_loses_nothing(spring, other_model):
+    spring.predict()
+    rng, edited, deleted = random.Random(0), [], []
+
+    def edit_another_nucleus(method, path):
+        if method == "GET" or "/annotation" not in path or rng.random() < 0.8:
+            return
+        with spring.server.lock:
+            one = rng.choice([one for one in spring.layer() if one not in edited and f"/{one['id']}." not in path])
+            kind = (len(edited) + len(deleted)) % 4
+            if kind == 0:
+                spring.world.remove(one)
+            elif kind == 1:
+                one["_terms"][spring.terms["Exclude"]] = [spring.pathologist["id"]]
+            elif kind == 2:
+                one["_shape"] = one["_shape"].buffer(-0.5, 1)
+            else:
+                spring.world.add("Description", domainIdent=one["id"])
+            (edited if kind else deleted).append(copy.deepcopy(one))
+
+    spring.server.fault = edit_another_nucleus
+    spring.predict(model=other_model)
+    assert len(edited) > len(deleted) > 2
+    assert [at(spring, one) for one in edited + deleted] == [[one] for one in edited] + [[]] * len(deleted)
+    assert len(spring.layer()) == int(spring.properties()["nuclei_count"]) - len(deleted)
 
 
 def test_an_upload_that_arrives_late_is_removed_by_the_next_run(spring):

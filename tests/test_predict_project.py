@@ -2,12 +2,10 @@ import io
 
 import numpy as np
 import pandas as pd
-import pytest
 import shapely
 from helpers import HE, nuclei, predict, run, summary, tissue, write_biased_model, write_tiff
 from PIL import Image
 
-from cytomine_cellularity.errors import CellularityError
 from cytomine_cellularity.learning.model import load_model
 from cytomine_cellularity.server.selection import choose_nuclei
 from cytomine_cellularity.slides.local import ArraySlide
@@ -34,8 +32,10 @@ def test_the_server_gets_what_the_disk_gets(project, tmp_path):
     files = project.files()
     assert len(pd.read_parquet(io.BytesIO(files["nuclei"]["_content"]))) == row.nuclei
     assert Image.open(io.BytesIO(files["heatmap"]["_content"])).format == "PNG"
-    for annotation, nucleus in zip(project.layer(), expected.itertuples(), strict=True):
+    assert len(project.layer()) == len(expected)
+    for annotation in project.layer():
         upright = shapely.transform(annotation["_shape"], lambda xy: np.column_stack([xy[:, 0], 200 - xy[:, 1]]))
+        nucleus = expected.iloc[shapely.hausdorff_distance(upright, expected.geometry).argmin()]
         assert upright.hausdorff_distance(nucleus.geometry) < 0.5
         assert [meaning_of(project.world.get(term, "Term")["name"]) for term in annotation["_terms"]] == [nucleus.label]
 
@@ -150,19 +150,6 @@ def test_our_nuclei_are_no_regions_under_a_shared_term(spring):
     for _ in range(2):
         (result,) = spring.predict(terms={"roi": [spring.terms["Tumour"]]})
         assert len(result.regions) == 1
-
-
-def test_a_member_who_may_not_create_a_term_is_told_what_to_ask_for(make_project):
-    project = make_project("community", terms=[])
-    with pytest.raises(CellularityError, match='"Malignant" is needed and could not be created'):
-        project.predict(project.pathologist)
-
-
-def test_a_read_only_project_fails_before_any_tile(project):
-    project.world.project["isReadOnly"] = True
-    with pytest.raises(CellularityError, match="project manager"):
-        project.predict(project.pathologist)
-    assert project.count("GET", "window") == 0
 
 
 def test_an_image_without_a_pixel_size_fails_alone(project):

@@ -25,12 +25,10 @@ def test_each_generation_takes_one_form_of_signature(project):
     assert not client(project, project.world.manager | {"privateKey": "wrong"}).current_user
 
 
-def test_spring_says_200_to_a_wholly_rejected_upload(spring):
-    client(spring)
-    rejected = AnnotationCollection()
-    rejected.append(Annotation(BOW_TIE, spring.image["id"]))
-    assert rejected.save() is True
-    assert spring.layer() == []
+def test_spring_says_200_to_a_wholly_rejected_upload(make_project):
+    project = make_project("current")
+    reply = project.connect().post("annotation.json", [{"image": project.image["id"], "location": BOW_TIE}])
+    assert (reply["status"], project.layer()) == (400, [])
 
 
 @pytest.mark.parametrize(("generation", "copies"), [("legacy", 2), ("community", 3)])

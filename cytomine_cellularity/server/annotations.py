@@ -3,13 +3,17 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import shapely
 from shapely import Geometry
 
-from .connection import Connection, Json, PassingError, ServerError
+from .connection import Connection, Json, PassingError, server_error, tolerating
 from .metadata import Domain
+from .together import together
+
+PARTLY_STORED = 206
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class ImageAnnotations:
 
     def everything(self, **filters: str) -> list[Annotation]:
         """What is in people's layers and in the review layer, oldest first."""
-        return sorted(self._read(**filters) + self._read(reviewed="true", **filters), key=lambda found: found.id)
+        drawn, reviewed = together(partial(self._read, **filters), partial(self._read, reviewed="true", **filters))
+        return sorted(drawn + reviewed, key=lambda found: found.id)
 
     def with_terms(self, terms: Sequence[int]) -> list[Annotation]:
         """A reviewed copy stands in for its original, whatever became of it. Other terms may not be listed."""
@@ -49,21 +54,32 @@ class ImageAnnotations:
 
     def add(self, shapes: Sequence[tuple[Geometry, int]]) -> list[int]:
         """Send shapes with their terms, once, and return their ids in order. Some may be stored even if it raises."""
-        body = [{"image": self._image, "location": self._flipped(shape).wkt, "term": [term]} for shape, term in shapes]
-        reply = self.connection.post("annotation.json", body)
+        locations = shapely.to_wkt(self._flipped([shape for shape, _ in shapes]), rounding_precision=-1)
+        body = [
+            {"image": self._image, "location": location, "term": [term]}
+            for location, (_, term) in zip(locations, shapes, strict=True)
+        ]
+        reply: Json = {}
+        with tolerating(200):  # a 2024 server that refuses any of them says only "invalid json string"
+            reply = self.connection.post("annotation.json", body)
         outcome = reply.get("data", reply)  # Spring wraps it, and says HTTP 200 even when it stored nothing
         if errors := outcome.get("errors"):
-            raise ServerError(f"The server refused {len(errors)} of {len(body)} nuclei: {errors[0]['message']}")
+            raise server_error(
+                f"The server refused {len(errors)} of {len(body)} nuclei: {errors[0]['message']}", PARTLY_STORED
+            )
         ids = [int(number) for number in re.findall(r"\d+", outcome.get("message", ""))]
         if len(ids) != len(body) or outcome.get("success") is False:
-            raise PassingError(f"The server did not store all of {len(body)} nuclei, and gave no reason.")
+            raise PassingError(
+                f"The server did not store all of {len(body)} nuclei, and gave no reason.", PARTLY_STORED
+            )
         return ids
 
     def link(self, annotation: int) -> str:
         return f"{self.connection.address}/#/project/{self._project}/image/{self._image}/annotation/{annotation}"
 
     def delete(self, annotation: Annotation) -> None:
-        self.connection.delete(f"annotation/{annotation.id}.json")
+        """Sent once."""
+        self.connection.delete_once(f"annotation/{annotation.id}.json")
 
     def _read(self, **filters: Any) -> list[Annotation]:
         shown = {"showWKT": "true", "showTerm": "true", "showMeta": "true"}

@@ -3,8 +3,10 @@
 import base64
 import hmac
 import json
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,7 +20,10 @@ Json = dict[str, Any]
 Outcome = TypeVar("Outcome")
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_KEPT_CONNECTIONS = 32
+# Spring answers 400 when two writes collide in its database, as when two people delete annotations at once.
+_COLLISION = re.compile("OptimisticLock|LockAcquisition|EntityNotFound")
+_KEPT_CONNECTIONS = 48
+_READ_BYTES = 2**20  # the library's 10 kB take five times the CPU for a tile
 
 
 class ServerError(CellularityError):
@@ -29,6 +34,20 @@ class ServerError(CellularityError):
 
 class PassingError(ServerError):
     """Worth another try. If it was a write, the server may have carried it out all the same."""
+
+
+def server_error(message: str, status: int) -> ServerError:
+    return (PassingError if status in _PASSING_STATUSES or _COLLISION.search(message) else ServerError)(message, status)
+
+
+@contextmanager
+def tolerating(status: int) -> Iterator[None]:
+    """Leaves the block if the server refuses with this status."""
+    try:
+        yield
+    except ServerError as error:
+        if error.status != status or _COLLISION.search(str(error)):
+            raise
 
 
 @dataclass(frozen=True)
@@ -56,8 +75,10 @@ class _Session(requests.Session):
             self.mount(scheme, HTTPAdapter(pool_maxsize=_KEPT_CONNECTIONS))
 
     def request(self, *arguments: Any, **options: Any) -> requests.Response:
-        ours: Json = {"auth": self._sign, "timeout": self._timeout, "allow_redirects": False}
-        return super().request(*arguments, **options | ours)
+        ours: Json = {"auth": self._sign, "timeout": self._timeout, "allow_redirects": False, "stream": True}
+        response = super().request(*arguments, **options | ours)
+        response._content = b"".join(response.iter_content(_READ_BYTES))
+        return response
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         lines = [str(request.method), "", str(request.headers.get("content-type", "")), str(request.headers["date"])]
@@ -79,14 +100,14 @@ class Connection:
     """Safe to share between threads. The client's public calls hide every error, so its raw ones are used."""
 
     def __init__(self, credentials: Credentials, patience: Patience | None = None) -> None:
-        self._patience = patience or Patience()
+        self.patience = patience or Patience()
         self._keys = credentials.public_key, credentials.private_key
         if not all(key.isascii() and key.isprintable() and key == key.strip() for key in self._keys):
             raise CellularityError("A key holds a space, a line break or another stray character. Copy it again.")
         self._client = _Client(
             credentials.host, *self._keys, use_cache=False, protocol="https", configure_logging=False
         )
-        self._session = self._client._session = _Session(credentials, self._patience)
+        self._session = self._client._session = _Session(credentials, self.patience)
         self.address: str = self._client._base_url(with_base_path=False)
         self.user = self._log_in()
 
@@ -112,12 +133,12 @@ class Connection:
         self.retrying(lambda: self._send("PUT", path, self._client._put, json.dumps(body)))
 
     def delete(self, path: str) -> None:
+        self.retrying(lambda: self.delete_once(path))
+
+    def delete_once(self, path: str) -> None:
         """What is already gone counts as deleted."""
-        try:
-            self.retrying(lambda: self._send("DELETE", path, self._client._delete))
-        except ServerError as error:
-            if error.status != 404:
-                raise
+        with tolerating(404):
+            self._send("DELETE", path, self._client._delete)
 
     def post(self, path: str, body: Json | list[Json]) -> Json:
         """Sent once, since nothing on the server de-duplicates. Wrap it in `retrying` with a look at what is there."""
@@ -133,7 +154,7 @@ class Connection:
         return self._json(self._send("POST", path, send))
 
     def retrying(self, attempt: Callable[[], Outcome], retries: int | None = None) -> Outcome:
-        pauses_s = list(self._patience.pauses_s[:retries])
+        pauses_s = list(self.patience.pauses_s[:retries])
         while True:
             try:
                 return attempt()
@@ -141,6 +162,21 @@ class Connection:
                 if not pauses_s:
                     raise ServerError(str(error), error.status) from error
                 time.sleep(pauses_s.pop(0))
+
+    def settling(self, attempt: Callable[[], Outcome], retries: int | None = None) -> Outcome:
+        """Like `retrying`, for an attempt that first looks at what is there.
+
+        A write that timed out may arrive while it is sent again, so after any failure there is one more look.
+        """
+        attempts = 0
+
+        def counted() -> Outcome:
+            nonlocal attempts
+            attempts += 1
+            return attempt()
+
+        outcome = self.retrying(counted, retries)
+        return self.retrying(attempt) if attempts > 1 else outcome
 
     @property
     def person(self) -> str:
@@ -168,13 +204,12 @@ class Connection:
         try:
             response = call(path, *more)
         except requests.RequestException as error:
-            raise PassingError(self._without_keys(f"{method} {path}: {error}")) from error
+            raise PassingError(self._without_keys(f"{method} {path}: {_first_cause(error)}")) from error
         status = response.status_code
         if status in (200, 206):
             return response
         reason = f"redirected to {response.headers['location']}" if response.is_redirect else _complaint(response)
-        kind = PassingError if status in _PASSING_STATUSES else ServerError
-        raise kind(self._without_keys(f"{method} {path} gave HTTP {status}: {reason}"), status)
+        raise server_error(self._without_keys(f"{method} {path} gave HTTP {status}: {reason}"), status)
 
     def _without_keys(self, text: str) -> str:
         for key in self._keys:
@@ -186,7 +221,16 @@ class Connection:
         try:
             return dict(response.json())
         except (ValueError, TypeError) as error:
-            raise PassingError(f"The reply to {response.request.path_url} is not Cytomine's JSON.") from error
+            raise PassingError(f"The reply to {response.request.path_url} is not Cytomine's JSON.", 200) from error
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Such as "Connection refused", without the three layers that the libraries wrap it in."""
+    while not isinstance(error, OSError) or isinstance(error, requests.RequestException):
+        if (cause := error.__cause__ or error.__context__) is None:
+            break
+        error = cause
+    return error
 
 
 def _complaint(response: requests.Response) -> str:

@@ -1,7 +1,10 @@
 """What has become of this program's annotations on an image since it uploaded them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import dropwhile
 
 import numpy as np
 import shapely
@@ -10,6 +13,7 @@ from .annotations import Annotation, ImageAnnotations
 from .connection import ServerError
 from .properties import MODEL
 from .record import GONE, Prediction, Record, State, looks_like_ours, shape_key
+from .together import together
 
 _NEIGHBOURS, _CLEARED_SHARE = 12, 0.75
 
@@ -21,28 +25,39 @@ class History:
         self.annotations, self.record, self._checked_terms = annotations, record, checked_terms
         self.on_server: dict[int, Annotation] = {}  # every layer that we have uploaded to
         self.checked: list[Annotation] = []
-        if not record.versions and any(one["key"] == MODEL for one in record.image.properties()):
+        _, listed = together(self._list, lambda: [] if record.versions else record.image.properties())
+        if any(one["key"] == MODEL for one in listed):
             self._rebuild_record()
-        self.refresh()
+            self._list()
+        self._judge(after_a_break=True)
 
     def refresh(self) -> None:
+        self._list()
+        self._judge(after_a_break=False)
+
+    def _list(self) -> None:
+        users = sorted({self.annotations.connection.user["id"], *(one.user for one in self.record.predictions)})
+        self.checked, *layers = together(
+            partial(self.annotations.with_terms, self._checked_terms), *(partial(self._layer, user) for user in users)
+        )
+        self.on_server = {found.id: found for layer in layers for found in layer}
+
+    def _judge(self, after_a_break: bool) -> None:
         record = self.record
-        users = {self.annotations.connection.user["id"], *(one.user for one in record.predictions)}
-        self.on_server = {found.id: found for user in sorted(users) for found in self._layer(user)}
-        self._adopt_unconfirmed()
+        self._adopt_unconfirmed(after_a_break)
 
         # A job's layer can only be deleted whole. That clears a run away, and says nothing about its nuclei.
         present = {found.user for found in self.on_server.values()}
         cleared = {one for one in record.predictions if one.job_layer and one.user not in present}
         if record.finished and any(one.run == record.finished["run"] for one in cleared):
             record.finished = None
-        retired = {one for one in record.predictions if one.state is State.RETIRING and one.id not in self.on_server}
-        record.predictions = [one for one in record.predictions if one not in cleared and one not in retired]
+        gone = cleared | self._retired()
+        record.predictions = [one for one in record.predictions if one not in gone]
 
-        self._read_checked()
+        self._date_checked()
         missing = []
         for one in record.predictions:
-            found = self.on_server.get(one.id or 0)
+            found, one.batch = self.on_server.get(one.id or 0), None
             if found is None:
                 missing += [] if one.state in GONE else [one]
             elif one.state is State.TOUCHED or is_edited(one, found) or (one.is_nucleus and self.checks_over(found)):
@@ -75,13 +90,19 @@ class History:
             if not found.parent and len(found.terms) == 1 and looks_like_ours(found.shape)
         ]
 
-    def _read_checked(self) -> None:
+    def _retired(self) -> set[Prediction]:
+        """What we deleted. We go in order, so whatever is missing beyond where we stopped was deleted by a person."""
+        retiring = [one for one in self.record.predictions if one.state is State.RETIRING]
+        beyond = set(dropwhile(lambda one: one.id not in self.on_server, (one for one in retiring if one.batch)))
+        return {one for one in retiring if one.id not in self.on_server and one not in beyond}
+
+    def _date_checked(self) -> None:
         """The server does not say when an older annotation, such as a suggested field, got the checked term.
 
         If it did not have it at our last look, it got it after all that was there then. Review changes no time.
         """
         record = self.record
-        areas = [area for area in self.annotations.with_terms(self._checked_terms) if area.shape.area]
+        areas = [area for area in self.checked if area.shape.area]
         keys = [str(area.parent or area.id) for area in areas]
         record.checked_ms = {
             key: record.checked_ms.get(key, max(area.created_ms, record.seen_ms))
@@ -110,7 +131,7 @@ class History:
             if beside_a_sweep and one in judged and one.state is State.DELETED:
                 one.state = State.CLEARED
 
-    def _adopt_unconfirmed(self) -> None:
+    def _adopt_unconfirmed(self, after_a_break: bool) -> None:
         """Find by their outline the uploads whose ids never came back, and forget those that did not arrive.
 
         One that timed out can still arrive after it was sent again, so copies of confirmed ones are adopted too.
@@ -118,18 +139,34 @@ class History:
         record, recorded = self.record, {one.id for one in self.record.predictions}
         strangers = [found for found in self.on_server.values() if found.id not in recorded]
         sent = {(one.user, one.key): one for one in record.predictions} if strangers else {}
-        unconfirmed = [one for one in record.predictions if one.id is None]
-        record.predictions = [one for one in record.predictions if one.id is not None]
-        nearby = shapely.STRtree([one.shape for one in unconfirmed])
+        pending = [one for one in record.predictions if one.state is State.PENDING]
+        record.predictions = [one for one in record.predictions if one.state is not State.PENDING]
+        nearby, arrived = shapely.STRtree([one.shape for one in pending]), set()
         for found in strangers:
             if twin := sent.get((found.user, shape_key(found.shape))):
                 record.predictions.append(replace(twin, id=found.id, state=State.UNTOUCHED))
                 record.finished = None
+                arrived.add((twin.user, twin.key))
                 continue
-            for one in (unconfirmed[index] for index in nearby.query(found.shape.centroid, "intersects")):
+            for one in (pending[index] for index in nearby.query(found.shape.centroid, "intersects")):
                 if one.user == found.user and 0.5 < found.shape.area / one.shape.area < 2:  # edited since the crash
                     record.predictions.append(replace(one, id=found.id, state=State.TOUCHED))
+                    arrived.add((one.user, one.key))
                     break
+        if after_a_break:
+            record.predictions += _deleted_since(pending, arrived)
+
+
+def _deleted_since(pending: Sequence[Prediction], arrived: set[tuple[int, bytes]]) -> list[Prediction]:
+    """A server stores a request in one transaction. If most of it is there, then the rest was there too."""
+    batches = defaultdict(list)
+    for one in pending:
+        batches[one.batch].append(one)
+    deleted = []
+    for batch, members in batches.items():
+        missing = [one for one in members if (one.user, one.key) not in arrived]
+        deleted += missing if batch and len(missing) < len(members) / 2 else []
+    return deleted
 
 
 def is_edited(sent: Prediction, found: Annotation) -> bool:

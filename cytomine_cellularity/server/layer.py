@@ -1,55 +1,66 @@
 """Brings the annotations on an image to what a run found, without touching a person's work or doubling anything."""
 
 import logging
+import math
+import uuid
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import shapely
 
 from ..parallel import ordered_map
-from .connection import PassingError, ServerError
+from .annotations import PARTLY_STORED
+from .connection import PassingError, ServerError, tolerating
 from .history import History, is_edited
+from .lock import ImageLock
 from .record import GONE, Prediction, State
+from .together import together
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 100  # the server saves them one by one, and a proxy gives up on a long request
-_DELETING_THREADS = 4
+# A request's cost to the server grows with the square of its size, and everyone else's edits in the project wait for
+# it. The server takes requests in turn, so the threads only hide the network's delay. See docs/servers.md.
+_CHUNK, _UPLOADING_THREADS = 25, 4
 _SAME_PLACE_UM = 4.0
-_MOST_ROUNDS = 5  # two do it, unless people or late uploads interfere
+_MOST_ROUNDS = 6  # three do it, unless people or late uploads interfere
 
 
 class Layer:
     """Each round looks at the server, writes down what it is about to do, and does it, until nothing is left to do."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, lock: ImageLock) -> None:
+        """`history` was read under the lock."""
         self._history, self._annotations, self._record = history, history.annotations, history.record
-        self._user = self._annotations.connection.user["id"]
+        self._lock, self._user = lock, self._annotations.connection.user["id"]
         self._undeletable: set[int | None] = set()
+        self._has_written = False
 
     def publish(self, wanted: Sequence[Prediction], mpp: float) -> None:
+        """The caller saves the record afterwards, even on failure, since it holds the ids that came back."""
+
         def attempt() -> None:
             for _ in range(_MOST_ROUNDS):
-                self._history.refresh()
+                if self._has_written:
+                    self._history.refresh()
                 stale, missing = self._plan(wanted, mpp)
+                if not stale and not missing:
+                    return
+                self._has_written = True
                 if stale:  # first, since it may show that a place is taken by a person's work
                     self._retire(stale)
-                elif missing:
-                    self._upload(missing)
                 else:
-                    return
+                    self._upload(missing)
             raise ServerError("The server does not end up with the nuclei that it says it added and deleted.")
 
-        try:
-            self._annotations.connection.retrying(attempt)
-        except BaseException:
-            with suppress(ServerError):  # without the ids, people's edits from now on could not be told
-                self._record.save()
-            raise
-        self._record.save()
+        self._annotations.connection.retrying(attempt)
         if self._undeletable:
             log.warning("%d outdated nuclei stay: this account may not delete them.", len(self._undeletable))
+
+    def save(self) -> None:
+        self._lock.keep()
+        self._record.save()
 
     def _plan(self, wanted: Sequence[Prediction], mpp: float) -> tuple[list[Prediction], list[Prediction]]:
         """The untouched predictions to delete, and the wanted ones to upload."""
@@ -75,43 +86,79 @@ class Layer:
         return stale, [one for one in lacking.values() if one.key not in taken]
 
     def _retire(self, stale: list[Prediction]) -> None:
+        """One at a time: on a real server, deletions that overlap deadlock. `History` relies on the order too."""
+        batch = uuid.uuid4().hex[:8]
         for one in stale:
-            one.state = State.RETIRING
-        self._record.save()
+            one.state, one.batch = State.RETIRING, batch
+        self.save()
+        for one in stale:
+            if one.state is State.RETIRING and not self._delete(one, stale):
+                self.save()
 
-        def retire(one: Prediction) -> None:
-            # Looked at again at the last moment, since someone may be working on the image.
-            nearby = self._annotations.by_user(one.user, near=one.shape)
+    def _delete(self, one: Prediction, stale: list[Prediction]) -> bool:
+        """Whether it went as planned. Each attempt looks again, since someone may be working on the image."""
+        has_notes, sent = self._history.on_server[one.id or 0].domain.has_notes, False
+
+        def attempt() -> bool:
+            nonlocal sent
+            self._lock.keep()
+            nearby, noted = together(partial(self._annotations.by_user, one.user, near=one.shape), has_notes)
             found = next((found for found in nearby if found.id == one.id), None)
-            if found is None or is_edited(one, found) or found.domain.has_notes():
+            if found is None and sent:
+                return True
+            if found is None or noted or is_edited(one, found):
                 one.state = State.TOUCHED
-                return
-            try:
+                return False
+            with tolerating(403):
+                sent = True
                 self._annotations.delete(found)
-            except ServerError as error:
-                if error.status != 403:
-                    raise
-                self._undeletable.add(one.id)
+                return True
+            for other in stale[stale.index(one) :]:
+                if other.user == one.user:  # the right depends on whose layer it is
+                    other.state = State.UNTOUCHED
+                    self._undeletable.add(other.id)
+            return False
 
-        for _ in ordered_map(retire, stale, _DELETING_THREADS):
-            pass
+        return self._annotations.connection.retrying(attempt)
 
     def _upload(self, missing: list[Prediction]) -> None:
+        """Outlines go last, so that no suggested field is on the server before its nuclei."""
         fresh = [replace(one) for one in missing]
+        stages = [_chunks([one for one in fresh if one.is_nucleus == is_nucleus]) for is_nucleus in (True, False)]
         self._record.predictions += fresh
-        self._record.save()
-        failure = None
-        for start in range(0, len(fresh), _CHUNK):
-            chunk = fresh[start : start + _CHUNK]
-            try:
-                ids = self._annotations.add([(one.shape, one.term) for one in chunk])
-            except PassingError as error:
-                if failure:  # twice running: the server needs a pause
-                    raise
-                failure = error
-                continue
-            failure = None
-            for one, stored_id in zip(chunk, ids, strict=True):
-                one.id, one.state = stored_id, State.UNTOUCHED
-        if any(one.id is None for one in fresh):
-            raise failure or PassingError("The server keeps failing to store some of the nuclei.")
+        self.save()
+        for chunks in stages:
+            failure, running = None, 0
+            with closing(ordered_map(self._send, chunks, _UPLOADING_THREADS)) as outcomes:
+                for error in outcomes:
+                    failure, running = error or failure, running + 1 if error else 0
+                    if running == _UPLOADING_THREADS:  # the server needs a pause
+                        break
+            if failure:
+                raise failure
+
+    def _send(self, chunk: list[Prediction]) -> PassingError | None:
+        self._lock.keep()
+        try:
+            ids = self._annotations.add([(one.shape, one.term) for one in chunk])
+        except ServerError as error:
+            if error.status == PARTLY_STORED:
+                for one in chunk:
+                    one.batch = None  # those that are missing were never there
+            if isinstance(error, PassingError):
+                return error
+            raise
+        for one, stored_id in zip(chunk, ids, strict=True):
+            one.id, one.state = stored_id, State.UNTOUCHED
+        return None
+
+
+def _chunks(predictions: list[Prediction]) -> list[list[Prediction]]:
+    """Each is spread over the image, so that clearing an area after a crash leaves enough to show that it arrived."""
+    count = math.ceil(len(predictions) / _CHUNK)
+    chunks = [predictions[first::count] for first in range(count)]
+    for chunk in chunks:
+        batch = uuid.uuid4().hex[:8]
+        for one in chunk:
+            one.batch = batch
+    return chunks

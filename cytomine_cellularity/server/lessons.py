@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from ..errors import CellularityError
 from ..learning.marks import Lesson, Mark, Rank
@@ -16,6 +16,7 @@ from .history import History
 from .metadata import Domain
 from .record import Prediction, Record, State, shape_key
 from .terms import Terms
+from .together import together
 
 _UNKNOWN = "unattributed"  # the server does not say who reshaped or deleted an annotation
 
@@ -23,11 +24,9 @@ _UNKNOWN = "unattributed"  # the server does not say who reshaped or deleted an 
 def drawn_regions(history: History, terms: Terms) -> list[tuple[Region, Annotation]]:
     """Each is named by its id. Our own nuclei are never regions, even where one term serves for both."""
     ours = {one.id for one in history.record.predictions if one.is_nucleus}
-    to_analyse = terms.ids["roi"] + terms.ids["in situ"]
-    found = {
-        kind: history.annotations.with_terms(ids)
-        for kind, ids in (("roi", to_analyse), ("exclude", terms.ids["exclude"]))
-    }
+    kinds = {"roi": terms.ids["roi"] + terms.ids["in situ"], "exclude": terms.ids["exclude"]}
+    listings = together(*(partial(history.annotations.with_terms, ids) for ids in kinds.values()))
+    found = dict(zip(kinds, listings, strict=True))
 
     def meaning(drawn: Annotation) -> str:
         """An in situ term may also mark nuclei, or be chosen for the regions to analyse."""
@@ -54,7 +53,7 @@ class LessonReader:
     def read(self, image: Json) -> Lesson:
         annotations, domain = ImageAnnotations(self.connection, image), Domain.of(self.connection, image)
         record = Record.load(domain)
-        on_their_way = {(one.user, one.key) for one in record.predictions if one.id is None}
+        on_their_way = {(one.user, one.key) for one in record.predictions if one.state is State.PENDING}
         history, listed = History(annotations, record, self.terms.ids["checked"]), annotations.everything()
         if not record.is_latest():
             raise CellularityError("It is being analysed right now. Train again when that has finished.")
@@ -83,7 +82,7 @@ class LessonReader:
             for term in found.terms.keys() - known
         )
         unused["Predictions deleted along with those around them"] = sum(
-            one.state is State.CLEARED for one in sent.values()
+            one.state is State.CLEARED for one in record.predictions
         )
         return Lesson([*self._implied(history), *given], [region for region, _ in regions], values, unused)
 
@@ -137,6 +136,4 @@ class LessonReader:
 
 
 def _properties(domain: Domain) -> dict[str, str]:
-    return {
-        one["key"].strip().casefold(): one["value"] for one in sorted(domain.properties(), key=lambda one: one["id"])
-    }
+    return {one["key"].strip().casefold(): one["value"] for one in domain.properties()}

@@ -2,10 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from .connection import Connection, Json, ServerError
+from .connection import Connection, Json, PassingError, ServerError, tolerating
+from .parts import PART_BYTES, read_index, split, whole_files, whole_name
+from .together import together
+
+_TOO_LARGE_STATUSES = (None, 413, 500, 502)  # a server that refuses a file's size does not always say so
 
 
 @dataclass(frozen=True)
@@ -29,46 +34,69 @@ class Domain:
         return {"domainClassName": self.class_name, "domainIdent": self.id}
 
     def properties(self) -> list[Json]:
-        return self.connection.listing(f"{self._path}/property.json")
+        """Oldest first."""
+        return sorted(self.connection.listing(f"{self._path}/property.json"), key=lambda one: one["id"])
 
     def attachments(self) -> list[Json]:
-        """Oldest first."""
+        """Oldest first. One that is stored in parts is listed once, if it is complete."""
+        return whole_files(self._stored_files())
+
+    def _stored_files(self) -> list[Json]:
         return sorted(self.connection.listing(f"{self._path}/attachedfile.json"), key=lambda file: file["id"])
 
-    def set_properties(self, values: Mapping[str, str | None]) -> None:
-        """Leave exactly one property for each key, or none where the value is None. Other keys are left alone."""
+    def set_properties(self, *stages: Mapping[str, str | None], listed: list[Json] | None = None) -> None:
+        """Leave exactly one property for each key, or none where the value is None. Other keys are left alone.
+
+        Each stage is complete before the next begins. `listed` spares a request if `properties` was just called.
+        """
+        unused = [] if listed is None else [listed]
 
         def attempt() -> None:
-            stored = self.properties()
-            for key, value in values.items():
-                present = [item for item in stored if item["key"] == key]
-                kept = present[:1] if value is not None else []
-                for item in present[len(kept) :]:
-                    self.connection.delete(f"{self._path}/property/{item['id']}.json")
-                body = self._identity | {"key": key, "value": value}
-                if kept and kept[0]["value"] != value:
-                    self.connection.put(f"{self._path}/property/{kept[0]['id']}.json", body | {"id": kept[0]["id"]})
-                elif not kept and value is not None:
-                    self.connection.post(f"{self._path}/property.json", body)
+            stored = unused.pop() if unused else self.properties()
+            for values in stages:
+                together(*(partial(self._set_property, stored, key, value) for key, value in values.items()))
 
-        self.connection.retrying(attempt)
+        self.connection.settling(attempt)
+
+    def _set_property(self, stored: list[Json], key: str, value: str | None) -> None:
+        present = [item for item in stored if item["key"] == key]
+        self.delete_properties(present if value is None else present[1:])
+        if value is not None and not present:
+            self.add_property(key, value)
+        elif value is not None and present[0]["value"] != value:
+            with tolerating(404):
+                return self.change_property(present[0], value)
+            raise PassingError(f"The property {key} keeps being deleted.")
+        return None
+
+    def add_property(self, key: str, value: str) -> None:
+        """Sent once."""
+        with tolerating(409):  # a legacy server has this very one already
+            self.connection.post(f"{self._path}/property.json", self._identity | {"key": key, "value": value})
+
+    def change_property(self, stored: Json, value: str) -> None:
+        body = self._identity | {"id": stored["id"], "key": stored["key"], "value": value}
+        self.connection.put(f"{self._path}/property/{stored['id']}.json", body)
+
+    def delete_properties(self, stored: Sequence[Json]) -> None:
+        for one in stored:
+            self.connection.delete(f"{self._path}/property/{one['id']}.json")
 
     def has_notes(self) -> bool:
         """Whether it carries a property, file, tag or description, all of which deleting it would destroy."""
-        kinds = "property", "attachedfile", "tag_domain_association"
-        if any(self.connection.listing(f"{self._path}/{kind}.json") for kind in kinds):
-            return True
-        try:
-            return bool(self.connection.get(f"{self._path}/description.json"))
-        except ServerError as error:
-            if error.status == 404:
-                return False
-            raise
+
+        def has(kind: str) -> bool:
+            with tolerating(404):
+                reply = self.connection.get(f"{self._path}/{kind}.json")
+                return bool(reply.get("collection", reply))
+            return False
+
+        kinds = "property", "attachedfile", "tag_domain_association", "description"
+        return any(together(*(partial(has, kind) for kind in kinds)))
 
     def files(self, name: str) -> list[Json]:
         """The stored versions of one of our files, oldest first."""
-        pattern = _stored_name(name, "[0-9a-f]{12}").replace(".", r"\.")
-        return [file for file in self.attachments() if re.fullmatch(pattern, file["filename"])]
+        return [file for file in self.attachments() if _is_version(file, name)]
 
     def attach(self, name: str, content: bytes, replacing: Collection[int] | None = None) -> int:
         """Store a file, then delete its other versions (or only those in `replacing`). Returns its id.
@@ -77,22 +105,64 @@ class Domain:
         """
         filename = _stored_name(name, hashlib.sha256(content).hexdigest()[:12])
 
-        def attempt() -> tuple[int, list[Json]]:
-            versions = self.files(name)
-            if versions and versions[-1]["filename"] == filename:
-                return versions[-1]["id"], versions[:-1]
-            stored = self.connection.upload("attachedfile.json", filename, content, filename=filename, **self._identity)
-            return stored["id"], versions
+        try:
+            attempt = partial(self._store, name, filename, {}, filename, content)
+            file_id, listed = self.connection.settling(attempt, retries=2 if len(content) > PART_BYTES else None)
+        except ServerError as error:
+            if len(content) <= PART_BYTES or error.status not in _TOO_LARGE_STATUSES:
+                raise
+            parts, index_name, index = split(filename, content, {"class": self.class_name, "id": self.id})
+            file_id, listed = self.connection.settling(partial(self._store, name, filename, parts, index_name, index))
 
-        file_id, older = self.connection.retrying(attempt)
-        for file in older:
-            if replacing is None or file["id"] in replacing:
-                self.connection.delete(f"attachedfile/{file['id']}.json")
+        outdated = {whole_name(file) for file in listed if replacing is None or file["id"] in replacing}
+        # The new file's own parts stay, each once.
+        kept = {file["filename"]: file["id"] for file in listed if file["filename"].startswith(f"{filename}.part")}
+        for file in reversed(listed):  # an index goes before its parts
+            if whole_name(file) in {filename, *outdated} and file["id"] not in {file_id, *kept.values()}:
+                self.delete_file(file["id"])
         return file_id
+
+    def detach(self, file_id: int) -> None:
+        """With its parts, unless another index needs them."""
+        listed = self._stored_files()
+        names = {whole_name(file) for file in listed if file["id"] == file_id}
+        names -= {file["filename"] for file in whole_files(listed) if file["id"] != file_id}
+        for file in reversed(listed):
+            if file["id"] == file_id or whole_name(file) in names:
+                self.delete_file(file["id"])
+
+    def delete_file(self, file_id: int) -> None:
+        self.connection.delete(f"attachedfile/{file_id}.json")
+
+    def _store(
+        self, name: str, filename: str, parts: Mapping[str, bytes], last_name: str, last: bytes
+    ) -> tuple[int, list[Json]]:
+        """Upload what is lacking. Returns the file's id, and all that was stored under `name` before."""
+        listed = [file for file in self._stored_files() if _is_version(file, name)]
+        if (versions := whole_files(listed)) and versions[-1]["filename"] == filename:
+            return versions[-1]["id"], listed
+        lacking = parts.keys() - {file["filename"] for file in listed}
+        together(*(partial(self._upload, part, parts[part]) for part in sorted(lacking)))
+        return self._upload(last_name, last), listed
+
+    def _upload(self, filename: str, content: bytes) -> int:
+        stored = self.connection.upload("attachedfile.json", filename, content, filename=filename, **self._identity)
+        return int(stored["id"])
 
 
 def read_file(connection: Connection, file_id: int) -> bytes:
-    return connection.download(f"attachedfile/{file_id}/download", bytes)
+    content = connection.download(f"attachedfile/{file_id}/download", bytes)
+    if (index := read_index(content)) is None:
+        return content
+    ids = {file["filename"]: file["id"] for file in Domain.of(connection, index)._stored_files()}
+    if missing := set(index["parts"]) - ids.keys():
+        raise ServerError(f"The attached file {min(missing)} has been deleted.", 404)
+    paths = (f"attachedfile/{ids[part]}/download" for part in index["parts"])
+    return b"".join(together(*(partial(connection.download, path, bytes) for path in paths)))
+
+
+def _is_version(file: Json, name: str) -> bool:
+    return bool(re.fullmatch(_stored_name(name, "[0-9a-f]{12}").replace(".", r"\."), whole_name(file)))
 
 
 def _stored_name(name: str, digest: str) -> str:

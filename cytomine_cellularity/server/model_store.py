@@ -12,6 +12,7 @@ from ..learning.model import Model, load_model, parse_model
 from ..parallel import ordered_map
 from .connection import Connection, Json, Outcome, ServerError
 from .metadata import Domain, read_file
+from .rights import try_file
 
 DEFAULT = "cellularity_default_model"
 SHIPPED_NUMBER = 0
@@ -82,16 +83,19 @@ class ModelStore:
         while True:
             number += 1
             numbered = replace(model, title=f"model-{number}")
-            _, file_id = self._write(
-                partial(Domain.attach, name=f"{numbered.title}.npz", content=numbered.to_bytes(), replacing=())
-            )
+            name = f"{numbered.title}.npz"
+            _, (holder, file_id) = self._write(partial(_attach_beside_others, name, numbered.to_bytes()))
             del self.models
             if self.models[number].file_id == file_id:
                 return number, numbered
-            self._connection.delete(f"attachedfile/{file_id}.json")  # another training took the number first
+            holder.detach(file_id)  # another training took the number first
 
     def attach(self, name: str, content: bytes) -> None:
         self._write(lambda holder: holder.attach(name, content))
+
+    def check_writable(self) -> None:
+        """Raises `NoPlaceError` now, rather than after the work whose result is to be stored."""
+        self._write(try_file)
 
     def place(self, holder: Domain) -> str:
         return "the project" if holder == self._holders[0] else f"image {holder.id}"
@@ -108,3 +112,7 @@ class ModelStore:
 
     def _choices(self) -> str:
         return f"Choose from {', '.join([f'{SHIPPED_NUMBER} (the shipped model)', *map(str, self.models)])}."
+
+
+def _attach_beside_others(name: str, content: bytes, holder: Domain) -> tuple[Domain, int]:
+    return holder, holder.attach(name, content, replacing=())

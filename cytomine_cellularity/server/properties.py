@@ -1,5 +1,7 @@
 """Scores as the properties that people see on an image or region."""
 
+from collections.abc import Mapping
+
 from ..nuclei.classes import CLASSES
 from ..scores.result import Result, Scores
 from .metadata import Domain
@@ -10,14 +12,15 @@ _COUNTS = ("nuclei", *CLASSES)
 _AREAS = ("analysed_mm2", "excluded_mm2")
 
 
-def show_scores(domain: Domain, scores: Scores | None, model: str) -> None:
+def show_scores(domain: Domain, scores: Scores | None, model: str, more: Mapping[str, str | None] = {}) -> None:
     """With no scores, ours are removed. The model's name marks the rest as ours, so it comes first and goes last."""
-    stored, values = {one["key"]: one["value"] for one in domain.properties()}, _score_properties(scores)
-    if scores is None:
-        domain.set_properties(values | {MODEL: None} if MODEL in stored else {})
-        return
-    theirs = {} if MODEL in stored else {f"{key}.by_hand": stored[key] for key in values.keys() & stored.keys()}
-    domain.set_properties(theirs | {MODEL: model} | values)
+    listed, values = domain.properties(), _score_properties(scores)
+    stored = {one["key"]: one["value"] for one in listed}
+    if scores is not None:
+        theirs = {} if MODEL in stored else {f"{key}.by_hand": stored[key] for key in values.keys() & stored.keys()}
+        domain.set_properties(theirs, {MODEL: model}, {**values, **more}, listed=listed)
+    elif MODEL in stored:
+        domain.set_properties(values, {MODEL: None}, listed=listed)
 
 
 def _score_properties(scores: Scores | None) -> dict[str, str | None]:
@@ -38,8 +41,8 @@ def _score_properties(scores: Scores | None) -> dict[str, str | None]:
     )
 
 
-def show_proposals(image: Domain, result: Result) -> None:
-    """On the image, since a property on an outline would make that a person's work."""
+def proposal_properties(result: Result) -> dict[str, str | None]:
+    """For the image, since a property on an outline would make that a person's work."""
     bed, text = result.bed, None
     if bed:
         in_situ = "assumed 0" if bed.in_situ_share is None else f"{bed.in_situ_share:.0%}"
@@ -47,4 +50,4 @@ def show_proposals(image: Domain, result: Result) -> None:
             f"{'drawn' if bed.drawn else 'proposed'}: {bed.diameters_mm[0]:.1f} × {bed.diameters_mm[1]:.1f} mm, "
             f"cellularity {bed.cellularity:.0%}, in situ share {in_situ}"
         )
-    image.set_properties({"cellularity_bed": text, "purity_dissection": result.dissection or None})
+    return {"cellularity_bed": text, "purity_dissection": result.dissection or None}

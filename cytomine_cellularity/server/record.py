@@ -14,7 +14,7 @@ from shapely import Geometry
 from ..errors import CellularityError
 from ..nuclei.peaks import RAYS
 from ..vocabulary import PROPOSALS
-from .connection import Json
+from .connection import Json, PassingError, tolerating
 from .metadata import Domain, read_file
 
 FORMAT_VERSION = 2  # version 1 knew no outlines but suggested fields, and is read as it is
@@ -63,6 +63,7 @@ class Prediction:
     run: str  # the fingerprint of the model, regions and settings that made it
     state: State = State.PENDING
     id: int | None = None
+    batch: str | None = None  # while pending or retiring: the request, or the series of requests, that it is in
 
     @property
     def is_nucleus(self) -> bool:
@@ -87,8 +88,8 @@ class Record:
     def load(cls, image: Domain) -> "Record":
         """A crash or a second job can leave several versions. They are merged, the later one deciding."""
         record, merged = cls(image), dict[object, Prediction]()
-        for file in image.files(_FILE):
-            stored = _parse(read_file(image.connection, file["id"]), file["filename"])
+        for file, content in image.connection.retrying(lambda: _download(image)):
+            stored = _parse(content, file["filename"])
             for entry in stored["predictions"]:
                 prediction = Prediction(
                     **entry | {"shape": shapely.from_wkt(entry["shape"]), "state": State(entry["state"])}
@@ -107,8 +108,12 @@ class Record:
 
     def save(self) -> None:
         """Replaces only the versions that were read, so what another job wrote meanwhile is not lost."""
-        keys = "label", "term", "user", "job_layer", "run", "state", "id"
-        predictions = [{"shape": one.shape.wkt} | {key: getattr(one, key) for key in keys} for one in self.predictions]
+        keys = "label", "term", "user", "job_layer", "run", "state", "id", "batch"
+        shapes = shapely.to_wkt([one.shape for one in self.predictions], rounding_precision=-1)
+        predictions = [
+            {"shape": shape} | {key: getattr(one, key) for key in keys}
+            for one, shape in zip(self.predictions, shapes, strict=True)
+        ]
         stored = {
             "format_version": FORMAT_VERSION,
             "predictions": predictions,
@@ -119,6 +124,13 @@ class Record:
         }
         content = gzip.compress(json.dumps(stored).encode(), compresslevel=3, mtime=0)
         self.versions = [self.image.attach(_FILE, content, replacing=self.versions)]
+
+
+def _download(image: Domain) -> list[tuple[Json, bytes]]:
+    files = image.files(_FILE)
+    with tolerating(404):
+        return [(file, read_file(image.connection, file["id"])) for file in files]
+    raise PassingError("Another job keeps replacing the image's record.")
 
 
 def _parse(content: bytes, filename: str) -> Json:

@@ -1,12 +1,10 @@
 """An image on the server, as a slide."""
 
-import io
-
+import imagecodecs
 import numpy as np
-from PIL import Image
 
 from ..errors import CellularityError
-from ..slides.slide import Box, Level, Rgb, Slide, picture_rgb
+from ..slides.slide import Box, Level, Rgb, Slide, on_white
 from .connection import Connection, Json, PassingError
 
 _LARGEST_WINDOW_PX = 2048  # servers refuse or silently shrink windows of over 10,000 px, and time out well before
@@ -24,6 +22,8 @@ class ServerSlide(Slide):
         self.mpp = (float(across), float(image.get("physicalSizeY") or across)) if across else None
 
     def read(self, level: int, box: Box) -> Rgb:
+        if max(box.width, box.height) <= _LARGEST_WINDOW_PX:
+            return self._window(box)
         rgb = np.empty((box.height, box.width, 3), np.uint8)
         for window in box.split(_LARGEST_WINDOW_PX):
             rgb[window.relative_to(box).slices] = self._window(window)
@@ -52,7 +52,12 @@ class ServerSlide(Slide):
 
 def _decode(content: bytes) -> Rgb:
     try:
-        with Image.open(io.BytesIO(content), formats=("PNG", "JPEG")) as picture:
-            return picture_rgb(picture)
-    except OSError as error:  # a legacy core hides its image server's errors behind an empty reply
+        pixels = imagecodecs.png_decode(content)
+    except (
+        imagecodecs.PngError,
+        ValueError,
+    ) as error:  # a legacy core hides its image server's errors in an empty reply
         raise PassingError("The server sent no picture. Is its image server running?") from error
+    if pixels.ndim < 3 or pixels.shape[2] < 3:
+        raise CellularityError("The picture is grey. H&E has to be in colour.")
+    return on_white(pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ..errors import CellularityError
 from ..nuclei.classes import LABEL_CLASSES
 from ..vocabulary import CONCEPTS, PROPOSALS, meaning_of
-from .connection import Connection, Json, ServerError
+from .connection import Connection, Json, ServerError, tolerating
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Terms:
             raise CellularityError("The project has no ontology, so nuclei can get no terms. Give it one.")
         self._connection, self._project = connection, project
         self.created: list[str] = []
-        terms = self._read()
+        terms = self._listed = self._read()
         if unknown := {term for ids in chosen.values() for term in ids} - {term["id"] for term in terms}:
             raise CellularityError(f"The project's ontology has no term with the id {min(unknown)}.")
         self.ids = {role: list(chosen.get(role, ())) for role in _ROLES}
@@ -58,21 +58,32 @@ class Terms:
         """Creates the term if the project has none."""
         return self.existing_for(label) or self._create(label)
 
+    def check_can_give(self, labels: Sequence[str]) -> None:
+        """Raises if one of these has no term and none can be created. Saving a term unchanged takes the same right."""
+        missing = [label for label in dict.fromkeys(labels) if not self.existing_for(label)]
+        if missing and not self._listed:
+            self._create(missing[0])
+        elif missing:
+            try:
+                self._connection.put(f"term/{self._listed[0]['id']}.json", self._listed[0])
+            except ServerError as error:
+                if error.status in (403, 404):  # the current core hides what one may not change
+                    raise _cannot_create(missing, error) from error
+                raise
+
     def _create(self, label: str) -> int:
         concept = CONCEPTS[label]
 
         def attempt() -> None:
             if not _named(self._read(), label):
                 body = {"name": concept.name, "color": concept.colour, "ontology": self._project["ontology"]}
-                self._connection.post("term.json", body)
+                with tolerating(409):  # another job was quicker
+                    self._connection.post("term.json", body)
 
         try:
             self._connection.retrying(attempt)
         except ServerError as error:
-            raise CellularityError(
-                f'The term "{concept.name}" is needed and could not be created. Ask the owner of the ontology to add '
-                f"it, or choose another. {error}"
-            ) from error
+            raise _cannot_create([label], error) from error
         # Read back, since each generation wraps the new term differently.
         self.ids[label] = _named(self._read(), label)
         self.created.append(concept.name)
@@ -83,11 +94,19 @@ class Terms:
         return self._connection.listing(f"project/{self._project['id']}/term.json")
 
 
+def _cannot_create(labels: Sequence[str], error: ServerError) -> CellularityError:
+    names = ", ".join(f'"{CONCEPTS[label].name}"' for label in labels)
+    return CellularityError(
+        f"The ontology lacks {names}, which could not be created. Ask its owner, or choose other terms. {error}"
+    )
+
+
 def _named(terms: list[Json], concept: str) -> list[int]:
     fitting = [term for term in terms if meaning_of(term["name"]) == concept]
-    if len(fitting) > 1 and concept != "in situ":  # DCIS and LCIS both are
+    # Two jobs that create a term at the same moment both succeed. Such twins are one term to us.
+    if len({term["name"] for term in fitting}) > 1 and concept != "in situ":  # DCIS and LCIS both are
         names = " and ".join(f'"{term["name"]}" (id {term["id"]})' for term in fitting)
         raise CellularityError(
             f"Several terms could mean {concept}: {names}. Choose one when launching, or rename one."
         )
-    return [term["id"] for term in fitting]
+    return sorted(term["id"] for term in fitting)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,23 @@ import shapely
 
 from .. import __version__
 from ..errors import CellularityError
+from ..parallel import ordered_map
 from ..reports.folder import HEATMAP, NUCLEI, PREVIEW
 from ..reports.nuclei_file import read_centres, read_outlines
 from ..scores.result import Result, Scores
 from ..scores.verdict import Criteria
 from ..server.annotations import Annotation, ImageAnnotations
-from ..server.connection import Json, ServerError
+from ..server.connection import Json, ServerError, tolerating
 from ..server.history import History
 from ..server.layer import Layer
 from ..server.lessons import drawn_regions
+from ..server.lock import ImageLock, LockLostError
 from ..server.metadata import Domain, read_file
-from ..server.properties import STATUS, show_proposals, show_scores
+from ..server.properties import STATUS, proposal_properties, show_scores
 from ..server.record import SUGGESTION, Prediction, Record, ready_to_send
+from ..server.rights import needing_right
 from ..server.selection import choose_nuclei, fitting_fields
+from ..server.together import together
 from ..slides.regions import Region, clip_regions, regions_digest
 from ..slides.slide import PixelSize
 from .analyse import analyse
@@ -35,6 +40,8 @@ from .project import Project
 log = logging.getLogger(__name__)
 
 _ANALYSIS_SHARE = 0.8  # of an image's progress; the rest is publishing
+_REGION_THREADS = 3
+_FILES = HEATMAP, NUCLEI, PREVIEW
 
 
 @dataclass(frozen=True)
@@ -46,49 +53,66 @@ class ImagePredictor:
 
     def run(self, image: Json, name: str, folder: Path, on_progress: Callable[[float], None]) -> Result:
         """Leaves the nuclei and heat map in `folder` too. The image's status property says how it went."""
-        image = self.project.fetch(image)
         domain = Domain.of(self.project.connection, image)
         try:
-            result = self._predict(image, domain, name, folder, lambda done: on_progress(_ANALYSIS_SHARE * done))
+            with needing_right("write to this image"):
+                result = self._predict(image, domain, name, folder, lambda done: on_progress(_ANALYSIS_SHARE * done))
+        except LockLostError:
+            raise  # the status is the other job's
         except BaseException as error:
             with suppress(ServerError):  # the first error is the one to report
                 domain.set_properties({STATUS: f"failed: {failure_text(error)}"})
             raise
-        domain.set_properties({STATUS: "ok"})
         return replace(result, image=name)
 
     def _predict(
         self, image: Json, domain: Domain, name: str, folder: Path, on_progress: Callable[[float], None]
     ) -> Result:
-        project, record = self.project, Record.load(domain)
+        project = self.project
+        image, record = together(partial(project.fetch, image), partial(Record.load, domain))
         slide, mpp = project.open(image)
-        history = History(ImageAnnotations(project.connection, image), record, project.terms.ids["checked"])
-        drawn = drawn_regions(history, project.terms)
+        annotations = ImageAnnotations(project.connection, image)
+        drawn = drawn_regions(History(annotations, record, project.terms.ids["checked"]), project.terms)
         regions, scored = [region for region, _ in drawn], [found for region, found in drawn if region.kind == "roi"]
         run = self._fingerprint(mpp, regions)
 
         if result := self._finished(record, run, folder):
             log.info("%s is up to date.", name)
-            record.save()  # it has learned what people did since
-            self._show(result, domain, scored)
+            with ImageLock(domain) as lock:
+                if record.is_latest():  # or else another job has just written to the image
+                    record.save()  # it has learned what people did since
+                    self._show(result, domain, scored, lock)
+                domain.set_properties({STATUS: "ok"})
             return result
 
         domain.set_properties({STATUS: "running"})  # also shows, before any work, whether this account may write here
         result = analyse(name, slide, mpp, regions, project.model, project.effort, folder, on_progress, self.criteria)
         areas = [region.shape for region in clip_regions(regions, slide.levels[0].box) if region.bounds_analysis]
         wanted = self._predictions(result, folder / NUCLEI, areas, mpp[0], run)
-        record.finished = None
-        self._replace_scored_regions(record, scored)
-        Layer(history).publish(wanted, mpp[0])
-        self._show(result, domain, scored)
-        record.finished = {
-            "run": run,
-            "regions": regions_digest(regions),
-            "terms": {one.label: one.term for one in wanted},
-            "files": {file: _attach(domain, folder / file) for file in (HEATMAP, NUCLEI, PREVIEW)},
-            "result": replace(result, image="").to_json(),  # the project may be made blind later
-        }
-        record.save()
+        with ImageLock(domain) as lock:
+            record = Record.load(domain)  # again, since another job may have written meanwhile
+            layer = Layer(History(annotations, record, project.terms.ids["checked"]), lock)
+            record.finished = None
+            try:
+                self._replace_scored_regions(record, scored, lock)
+                layer.publish(wanted, mpp[0])
+                _, *files = together(
+                    partial(self._show, result, domain, scored, lock),
+                    *(partial(_attach, domain, folder / file) for file in _FILES),
+                )
+            except BaseException:
+                with suppress(ServerError, LockLostError):
+                    layer.save()
+                raise
+            record.finished = {
+                "run": run,
+                "regions": regions_digest(regions),
+                "terms": {one.label: one.term for one in wanted},
+                "files": dict(zip(_FILES, files, strict=True)),
+                "result": replace(result, image="").to_json(),  # the project may be made blind later
+            }
+            layer.save()
+            domain.set_properties({STATUS: "ok"})
         return result
 
     def _fingerprint(self, mpp: PixelSize, regions: Sequence[Region]) -> str:
@@ -120,7 +144,6 @@ class ImagePredictor:
     def _predictions(
         self, result: Result, table: Path, areas: Sequence[shapely.Geometry], mpp: float, run: str
     ) -> list[Prediction]:
-        """The suggested fields come last, so that none is on the server before its nuclei."""
         centres, terms = read_centres(table), self.project.terms
         fields, in_fields = fitting_fields(centres, result.suggestions, self.max_annotations)
         labels, outlines = read_outlines(table, choose_nuclei(centres, areas, mpp, self.max_annotations, in_fields))
@@ -139,27 +162,30 @@ class ImagePredictor:
             if label in ids
         ]
 
-    def _show(self, result: Result, image: Domain, regions: Sequence[Annotation]) -> None:
-        show_scores(image, result.scores, result.model)
-        show_proposals(image, result)
-        for region, (_, scores) in zip(regions, result.regions, strict=True):
+    def _show(self, result: Result, image: Domain, regions: Sequence[Annotation], lock: ImageLock) -> None:
+        def show(pair: tuple[Annotation, tuple[str, Scores]]) -> None:
+            region, (_, scores) = pair
+            lock.keep()
             _show_on_region(region.domain, scores, result.model)
 
-    def _replace_scored_regions(self, record: Record, regions: Sequence[Annotation]) -> None:
+        lock.keep()
+        show_scores(image, result.scores, result.model, proposal_properties(result))
+        list(ordered_map(show, zip(regions, result.regions, strict=True), _REGION_THREADS))
+
+    def _replace_scored_regions(self, record: Record, regions: Sequence[Annotation], lock: ImageLock) -> None:
         """An annotation that is no longer a region must not go on showing an old score."""
         connection, current = self.project.connection, [region.id for region in regions]
         for former in set(record.scored_regions) - set(current):
-            try:
+            lock.keep()
+            with tolerating(404):
                 _show_on_region(Domain.of(connection, connection.get(f"annotation/{former}.json")), None, "")
-            except ServerError as error:
-                if error.status != 404:
-                    raise
         record.scored_regions = current
 
 
 def _show_on_region(region: Domain, scores: Scores | None, model: str) -> None:
     try:
-        show_scores(region, scores, model)
+        with tolerating(404):  # someone has deleted it meanwhile
+            show_scores(region, scores, model)
     except ServerError as error:
         if error.status != 403:
             raise
@@ -171,6 +197,4 @@ def _attach(image: Domain, file: Path) -> int:
         return image.attach(file.name, file.read_bytes())
     except ServerError as error:
         size_mb = file.stat().st_size / 1e6
-        raise ServerError(
-            f"The scores are written, but {file.name} ({size_mb:.1f} MB) could not be attached. {error}"
-        ) from error
+        raise ServerError(f"The file {file.name} ({size_mb:.1f} MB) could not be attached. {error}") from error

@@ -1,10 +1,14 @@
 """A Cytomine project as a source of images and models, for `predict` and `train`."""
 
 import re
+import signal
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from types import FrameType
 
 from ..errors import CellularityError
 from ..learning.model import Model, load_model, parse_model
@@ -12,8 +16,10 @@ from ..server.connection import Connection, Json, ServerError
 from ..server.job import Job
 from ..server.metadata import read_file
 from ..server.model_store import ModelStore
+from ..server.rights import needing_right
 from ..server.slide import ServerSlide
 from ..server.terms import Terms
+from ..server.together import together
 from ..slides.slide import PixelSize, Slide, checked_pixel_size
 from .batch import Progress, failure_text
 from .scan import Effort
@@ -38,16 +44,22 @@ class Project:
     def __init__(self, connection: Connection, inputs: ProjectInputs, effort: Effort) -> None:
         self.connection, self._mpp = connection, inputs.mpp
         self.effort = replace(effort, prefetch=_PREFETCHING_THREADS)
-        self.item = connection.get(f"project/{inputs.project}.json")
-        images = {image["id"]: image for image in connection.listing(f"project/{inputs.project}/imageinstance.json")}
+        with needing_right(f"open project {inputs.project}"):
+            item, listed = together(
+                partial(connection.get, f"project/{inputs.project}.json"),
+                partial(connection.listing, f"project/{inputs.project}/imageinstance.json"),
+            )
+        self.item: Json = item
+        images: dict[int, Json] = {image["id"]: image for image in listed}
         if unknown := set(inputs.images) - images.keys():
             raise CellularityError(f"Project {inputs.project} has no image with the id {min(unknown)}.")
         if not images:
             raise CellularityError(f"Project {inputs.project} has no images.")
         self.images = [images[image] for image in sorted(set(inputs.images) or images)]
-        self.terms = Terms(connection, self.item, inputs.terms)
         self.store = ModelStore(connection, self.item, list(images.values()))
-        self.model = self._chosen_model(inputs)
+        terms, model = together(partial(Terms, connection, item, inputs.terms), partial(self._chosen_model, inputs))
+        self.terms: Terms = terms
+        self.model: Model = model
 
     def stem(self, image: Json) -> str:
         """A manager is sent the real name even in a blind project, but others will read the job's files."""
@@ -81,10 +93,26 @@ def running_job(connection: Connection, progress: Progress) -> Iterator[tuple[Jo
         job.report(share_done, doing)
         progress(share_done, doing)
 
+    def fail(error: BaseException) -> None:
+        with suppress(ServerError):  # the first error is the one to report
+            job.fail(failure_text(error))
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        # At once: unwinding waits for requests that may hang, and a scheduler kills a job soon after asking it to stop.
+        threading.Thread(target=fail, args=[SystemExit()]).start()
+        assert callable(usual)
+        usual(number, frame)
+
+    usual = signal.getsignal(signal.SIGTERM)
+    listens = job.exists and callable(usual) and threading.current_thread() is threading.main_thread()
     try:
+        if listens:
+            signal.signal(signal.SIGTERM, stop)
         job.report(0, "Starting")
         yield job, report
     except BaseException as error:
-        with suppress(ServerError):  # the first error is the one to report
-            job.fail(failure_text(error))
+        fail(error)
         raise
+    finally:
+        if listens:
+            signal.signal(signal.SIGTERM, usual)

@@ -51,7 +51,10 @@ def annotations(request: Request) -> Reply:
         and (view is None or view.intersects(one["_shape"]))
     ]
     keys = {"id", "class", *(key for group in groups for key in _GROUPS[group])}
-    return collection(request, [{key: one[key] for key in keys & one.keys()} for one in found])
+    listing = collection(request, [{key: one[key] for key in keys & one.keys()} for one in found])
+    for one in listing["collection"]:
+        one |= {"created": float(one["created"])} if "created" in one else {}
+    return listing
 
 
 @route("GET", "annotation/#.json")
@@ -102,6 +105,8 @@ def add_annotations(request: Request) -> Reply:
             ids.append(str(_add(request, item)["id"]))
         except RefusalError as refusal:
             errors.append({"data": item, "message": str(refusal)})
+    if errors and request.world.generation == "community":
+        return b"invalid json string"  # it fails to write down the items that it refused
     layer = "algo" if request.user.get("algo") else "user"
     outcome: Item = {"message": f"{layer}annotations {','.join(ids)} added"}
     if errors:

@@ -57,6 +57,8 @@ def files(request: Request, class_name: str, domain_id: int) -> Reply:
 
 @route("POST", "attachedfile.json")
 def attach(request: Request) -> Reply:
+    if len(request.file) > request.world.largest_file_bytes:
+        raise RefusalError(500, "")
     owner = _owner(request, request.query, is_file=True)
     return served(request.world.add("AttachedFile", filename=request.query["filename"], _content=request.file, **owner))
 

@@ -19,7 +19,18 @@ def current_user(request: Request) -> Reply:
 
 @route("GET", "project/#.json")
 def project(request: Request, project_id: int) -> Reply:
+    if request.user.get("_outsider"):
+        raise RefusalError(403, "You don't have the right to read or modify this resource!")
     return served(request.world.get(project_id, "Project"))
+
+
+@route("PUT", "project/#.json")
+def update_project(request: Request, project_id: int) -> Reply:
+    if not request.user["_manager"]:
+        raise RefusalError(403, "You must be project manager.")
+    stored = request.world.get(project_id, "Project")
+    stored |= {key: request.json[key] for key in ("blindMode", "isReadOnly", "isRestricted")}
+    return {"project": served(stored)}
 
 
 @route("GET", "project/#/user.json")
@@ -41,6 +52,15 @@ def add_term(request: Request) -> Reply:
     if world.all("Term", name=body["name"]):
         raise RefusalError(409, f"Term {body['name']} already exist!")
     return {"data" if world.generation == "current" else "term": world.add_term(body["name"], body["color"])}
+
+
+@route("PUT", "term/#.json")
+def update_term(request: Request, term_id: int) -> Reply:
+    stored = request.world.get(term_id, "Term")
+    if not request.user["_manager"]:
+        raise RefusalError(404 if request.world.generation == "current" else 403, "You may not modify this term.")
+    stored |= {key: request.json[key] for key in ("name", "color")}
+    return {"term": served(stored)}
 
 
 def _as_seen(request: Request, image: Item) -> Item:

@@ -4,9 +4,11 @@ import base64
 import hashlib
 import hmac
 import json
+import re
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlsplit
@@ -15,7 +17,8 @@ from . import annotation_routes, metadata_routes, project_routes  # noqa: F401 (
 from .routing import Request, dispatch
 from .world import Item, RefusalError, World
 
-# An HTTP status; "reset" before the request is carried out; or "lost" or "cut", which spoil the reply after it is.
+# An HTTP status, or "reset", in place of the request; "lost", "cut" or "stall", which spoil the reply to a request that
+# is carried out; or "late", which carries it out only when the client has given up.
 Fault = int | str | None
 
 
@@ -30,6 +33,9 @@ class StandIn(ThreadingHTTPServer):
         self.host = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[tuple[str, str]] = []
         self.fault: Callable[[str, str], Fault] = lambda method, path: None  # asked before each request
+        self.latency_s = 0.0  # added to each request
+        self.pictures: dict[str, bytes] | None = None  # if set, each is made once, so that timings leave that out
+        self.deleting = threading.Lock()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -53,12 +59,17 @@ class _Handler(BaseHTTPRequestHandler):
         body, path = self.rfile.read(int(self.headers.get("content-length", 0))), urlsplit(self.path).path
         self.server.requests.append((self.command, path))
         fault = self.server.fault(self.command, path)
+        time.sleep(self.server.latency_s)
+        if fault == "late":
+            self.rfile.read(1)
         if isinstance(fault, int):
             status, content = fault, b"<html>A proxy's error page</html>"
         elif fault != "reset":
             status, content = self._answer(path, body)
+        if fault == "stall":
+            self.rfile.read(1)
         self.close_connection = isinstance(fault, str)
-        if fault not in ("reset", "lost"):
+        if not self.close_connection or fault == "cut":
             self.send_response(status)
             self.send_header("content-length", str(len(content)))
             self.end_headers()
@@ -71,17 +82,34 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/server/ping":
             return 200, b'{"alive": true}'
         try:
-            with self.server.lock:
+            with self._alone_if_deleting(path), self.server.lock:
                 query = dict(parse_qsl(urlsplit(self.path).query))
                 request = Request(world, self._signer(), query, self.headers.get("content-type", ""), body)
                 reply = dispatch(self.command, path, request)
                 if isinstance(reply, dict | tuple):
                     status, item = reply if isinstance(reply, tuple) else (200, reply)
                     return status, json.dumps(item).encode()
-            return 200, reply if isinstance(reply, bytes) else reply()
+            if isinstance(reply, bytes):
+                return 200, reply
+            kept = {} if self.server.pictures is None else self.server.pictures
+            return 200, kept.get(self.path) or kept.setdefault(self.path, reply())
         except RefusalError as refusal:
             errors = str(refusal) if world.legacy else {"message": str(refusal)}
             return refusal.status, json.dumps({"success": False, "errors": errors}).encode()
+
+    @contextmanager
+    def _alone_if_deleting(self, path: str) -> Iterator[None]:
+        """Deletions of annotations that overlap deadlock in the database, which gives up on one of them."""
+        if self.command != "DELETE" or not re.fullmatch(r"/api/annotation/\d+\.json", path):
+            yield
+            return
+        if not self.server.deleting.acquire(blocking=False):
+            raise RefusalError(400, "javax.persistence.OptimisticLockException: LockAcquisitionException")
+        try:
+            time.sleep(0.001)  # long enough for another to overlap
+            yield
+        finally:
+            self.server.deleting.release()
 
     def _signer(self) -> Item:
         """Checked apart from the app's own signing code, so that a mistake there cannot cancel out."""

@@ -35,6 +35,7 @@ class World:
 
     def __init__(self, generation: str) -> None:
         self.generation, self.legacy = generation, generation == "legacy"
+        self.largest_file_bytes = 15 * 2**30  # set 2**20 for the 2023 and 2024 releases
         self._ids = itertools.count(101)
         self._clock_ms = 0
         self._tables: defaultdict[str, dict[int, Item]] = defaultdict(dict)
@@ -77,10 +78,10 @@ class World:
     def remove(self, item: Item) -> None:
         del self._tables[item["class"].rpartition(".")[2]][item["id"]]
 
-    def add_user(self, name: str, manager: bool = False) -> Item:
+    def add_user(self, name: str, manager: bool = False, member: bool = True) -> Item:
         """A manager may also edit the ontology."""
         flags = {} if self.generation == "current" else {"algo": False}
-        return self.add("User", username=name, _manager=manager, **flags, **_new_keys())
+        return self.add("User", username=name, _manager=manager, _outsider=not member, **flags, **_new_keys())
 
     def add_term(self, name: str, color: str = "#808080") -> Item:
         owner = {"ontologyId" if self.generation == "current" else "ontology": self.project["ontology"]}
@@ -126,4 +127,6 @@ def _new_keys() -> Item:
 
 
 def served(item: Item) -> Item:
-    return {key: value for key, value in item.items() if not key.startswith("_")}
+    """Times are sent as text, except in a listing of annotations."""
+    shown = {key: value for key, value in item.items() if not key.startswith("_")}
+    return shown | {key: str(item[key]) for key in ("created", "updated") if key in item}
