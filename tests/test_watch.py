@@ -9,12 +9,14 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from helpers import HE, run
+from helpers import HE, write_tiff
+from servers import SERVERS, throw_away_project
 from test_loop import TERMS, teach
 
 from cytomine_cellularity.demo.standin import key_routes  # noqa: F401
 from cytomine_cellularity.errors import CellularityError
 from cytomine_cellularity.scores.verdict import USUAL_CRITERIA
+from cytomine_cellularity.server.metadata import Domain
 from cytomine_cellularity.slides.local import ArraySlide
 from cytomine_cellularity.workflows.scan import Effort
 from cytomine_cellularity.workflows.watch import Watcher
@@ -79,6 +81,25 @@ def test_a_request_on_an_image_analyses_that_image_once(project):
     project.server.requests.clear()
     one.look()
     assert (project.snapshot(), len(project.server.requests)) == (stored, 3)
+
+
+@pytest.mark.parametrize("server", SERVERS)
+def test_requests_are_answered_on_any_server(server, tmp_path):
+    with throw_away_project(server) as lab:
+        image, project_id = lab.add_image(write_tiff(tmp_path / "slide.tif", HE[:200, :256])), lab.project["id"]
+        commands = project_commands(lab.manager, project_id, 20, Effort(1, 1024), USUAL_CRITERIA)
+        for _ in range(2):
+            Domain.of(lab.member, image).add_property("cellularity_run", "predict")
+        Domain.of(lab.member, image).add_property("cellularity_run", "train")
+        Domain.of(lab.manager, lab.project).add_property("cellularity_run", "report")
+        Watcher(lab.manager, project_id, commands, 0.2, lambda *_: None).look()
+        on_image, on_project = lab.properties(image), lab.properties(lab.project)
+        assert f"purity {on_image['purity_percent']}%" in on_image["cellularity_done"]
+        assert on_image["cellularity_failed"].startswith("train (request")  # nothing is labelled
+        assert "attached to the project" in on_project["cellularity_done"]
+        assert not {"cellularity_run", "cellularity_queued", "cellularity_watcher"} & {*on_image, *on_project}
+        if server != "legacy":  # where any member may add a property to the project
+            assert "has to be a manager" in lab.run(lab.member, "watch", expect=1)
 
 
 def test_the_whole_loop_can_be_asked_for(make_project):
@@ -228,10 +249,6 @@ def test_a_restart_completes_the_request(make_project, stop, state):
         becomes(request, "done")
     assert project.outcome() == clean.outcome()
     assert list(project.properties(project.world.project)) == ["cellularity_done"]
-
-
-def test_the_account_has_to_be_a_manager(spring):
-    assert "has to be a manager" in run(*spring.options(spring.pathologist, "watch"), expect=1)
 
 
 def test_a_member_cannot_reach_others_images_in_a_restricted_project(legacy):

@@ -1,13 +1,12 @@
-"""Lets one of several watchers work on a project. The server has no locks, so a property stands in for one."""
+"""Lets one of several watchers work on a project, and shows its progress. Those that stand by write nothing."""
 
 import re
 import secrets
 import time
 from datetime import UTC, datetime
 
-from .connection import Json
+from .connection import Json, tolerating
 from .metadata import Domain
-from .orders import property_body, property_path, put_property
 
 KEY = "cellularity_watcher"
 _MISSED_BEATS = 12
@@ -30,7 +29,7 @@ class Lease:
             # Judged by this machine's clock alone, at the pace that the holder states.
             pace = re.search(r"every ([\d.]+) s", stored["value"])
             if self._is_own(stored) or now - since > _MISSED_BEATS * (float(pace[1]) if pace else self._every_s):
-                self._project.connection.delete(property_path(self._project, stored["id"]))
+                self._project.delete_properties([stored])
             else:
                 live[sign] = since
         self._first_seen = live
@@ -45,22 +44,21 @@ class Lease:
         return False
 
     def claim(self) -> None:
-        body = property_body(self._project, KEY, self._value("Starting"))
-        path = f"domain/{self._project.class_name}/{self._project.id}/property.json"
-
         def attempt() -> None:
             if not any(map(self._is_own, self._stored())):
-                self._project.connection.post(path, body)
+                self._project.add_property(KEY, self._value("Starting"))
 
         self._project.connection.retrying(attempt)
 
     def renew(self, doing: str) -> bool:
         """Whether it is still held."""
-        return put_property(self._project, self._id, KEY, self._value(doing))
+        with tolerating(404):
+            self._project.change_property({"id": self._id, "key": KEY}, self._value(doing))
+            return True
+        return False
 
     def release(self) -> None:
-        for stored in filter(self._is_own, self._stored()):
-            self._project.connection.delete(property_path(self._project, stored["id"]))
+        self._project.delete_properties(list(filter(self._is_own, self._stored())))
 
     def _value(self, doing: str) -> str:
         self._beats += 1

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from ..parallel import ordered_map
-from .connection import Connection, Json, ServerError
+from .connection import Connection, Json, tolerating
 from .metadata import Domain
+from .rights import needing_right
 
 ASKED, QUEUED, RUNNING, DONE, FAILED = (
     f"cellularity_{state}" for state in ("run", "queued", "running", "done", "failed")
@@ -40,8 +41,11 @@ class Order:
         again = f", try {order.tries}" if order.tries > 1 else ""
         value = f"{self.command} (request {self.id}{again}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC)"
         value += " " + "".join(letter if letter.isprintable() else " " for letter in note[:_LONGEST_NOTE])
-        is_unchanged = self in _orders_on(self.holder)
-        return order if is_unchanged and put_property(self.holder, self.id, state, value.strip()) else None
+        if self in _orders_on(self.holder):
+            with tolerating(404):
+                self.holder.change_property({"id": self.id, "key": state}, value.strip())
+                return order
+        return None
 
 
 class Board:
@@ -49,7 +53,8 @@ class Board:
 
     def __init__(self, connection: Connection, project: int) -> None:
         self._connection = connection
-        self.project = Domain.of(connection, connection.get(f"project/{project}.json"))
+        with needing_right(f"open project {project}"):
+            self.project = Domain.of(connection, connection.get(f"project/{project}.json"))
 
     def has(self, states: tuple[str, ...]) -> bool:
         """Two requests, however many images there are."""
@@ -74,36 +79,13 @@ def forget_earlier(order: Order) -> None:
         other = Order.of(order.holder, stored)
         is_ours = other.state in (DONE, FAILED) and _STAMP.search(stored["value"])
         if is_ours and other.command == order.command and other.id != order.id:
-            order.holder.connection.delete(property_path(order.holder, other.id))
-
-
-def property_path(holder: Domain, property_id: int) -> str:
-    return f"domain/{holder.class_name}/{holder.id}/property/{property_id}.json"
-
-
-def property_body(holder: Domain, key: str, value: str) -> Json:
-    return {"domainClassName": holder.class_name, "domainIdent": holder.id, "key": key, "value": value}
-
-
-def put_property(holder: Domain, property_id: int, key: str, value: str) -> bool:
-    """Whether it is still there."""
-    try:
-        body = property_body(holder, key, value) | {"id": property_id}
-        holder.connection.put(property_path(holder, property_id), body)
-    except ServerError as error:
-        if error.status != 404:
-            raise
-        return False
-    return True
+            order.holder.delete_properties([stored])
 
 
 def _orders_on(holder: Domain) -> list[Order]:
-    try:
+    with tolerating(404):  # the image has been removed
         return [Order.of(holder, stored) for stored in holder.properties()]
-    except ServerError as error:
-        if error.status != 404:  # the image has been removed
-            raise
-        return []
+    return []
 
 
 def _plain(text: str) -> str:
