@@ -14,7 +14,7 @@ from . import texture
 from .appearance import DENSITY
 from .colour import Standardisation, pooled, stained_part
 from .published import FindNuclei, Published
-from .segments import Shapes, blurred, nuclei_from, on_slide, shapes_of, split
+from .segments import Shapes, blurred, marker_threshold, nuclei_from, on_slide, shapes_of, split
 from .table import Nuclei
 
 _SHAPE = ("axis ratio", "area", "perimeter", "major axis", "minor axis", "eccentricity", "shape factor", "extent")
@@ -36,6 +36,7 @@ _SMOOTHING_PX = 1.0
 _WAVELENGTHS_PX = (4.0, 8.0)
 _WEIGHTS = np.array([1, 0.3, 0.3, 0.3], np.float32)  # of haematoxylin, eosin and each texture in the clustering
 _LEAST_SPREAD = np.array([0.24, 0.06, 0.014, 0.03], np.float32)
+_SHARE_OF_HIGH_PEAKS = 0.22
 _CLUSTERS = 6
 _CLUSTERED_PIXELS = 20_000
 _NUCLEAR_FROM = 0.4  # how far above the tissue's mean a nuclear cluster's haematoxylin is, in standard deviations
@@ -47,19 +48,23 @@ class PixelClusters:
     scale: NDArray[np.float32]
     centres: NDArray[np.float32]  # (cluster, scaled feature)
     nuclear: NDArray[np.bool_]
+    threshold: float  # of a marker
 
     @classmethod
-    def of(cls, sample: Sequence[Rgb]) -> "PixelClusters":
+    def of(cls, sample: Sequence[Rgb], lowest_marker: float) -> "PixelClusters":
         patches, masks = stained_part(sample)
         standardise = Standardisation.of(patches, masks)
-        pixels = pooled([_pixel_features(standardise(patch)) for patch in patches], masks).astype(np.float32)
+        pictures = [_pixel_features(standardise(patch)) for patch in patches]
+        pixels = pooled(pictures, masks).astype(np.float32)
         scale = _WEIGHTS / np.maximum(pixels.std(axis=0), _LEAST_SPREAD)
         pixels = pixels[np.random.default_rng(0).permutation(len(pixels))[:_CLUSTERED_PIXELS]] * scale
         # Started from bands of haematoxylin, so that a slide always gets the same clusters.
         bands = (pixels[:, :1].argsort(axis=0).argsort(axis=0) * _CLUSTERS // len(pixels)).astype(np.int32)
         rounds = (cv2.TERM_CRITERIA_MAX_ITER, 20, 0.0)
         centres = np.asarray(cv2.kmeans(pixels, _CLUSTERS, bands, rounds, 1, cv2.KMEANS_USE_INITIAL_LABELS)[2], "f4")
-        return cls(standardise, scale, centres, centres[:, 0] > pixels[:, 0].mean() + _NUCLEAR_FROM)
+        stains = [picture[..., 0] * scale[0] for picture in pictures]
+        threshold = marker_threshold(stains, lowest_marker, _SHARE_OF_HIGH_PEAKS)
+        return cls(standardise, scale, centres, centres[:, 0] > pixels[:, 0].mean() + _NUCLEAR_FROM, threshold)
 
     def nuclear_pixels(self, features: NDArray[np.float32]) -> NDArray[np.bool_]:
         """Those whose nearest centre is a nuclear cluster's."""
@@ -79,13 +84,13 @@ class Azimi(Published):
     threshold: float = 0.35
 
     def for_slide(self, sample: Sequence[Rgb]) -> FindNuclei:
-        return partial(self._find_nuclei, PixelClusters.of(sample))
+        return partial(self._find_nuclei, PixelClusters.of(sample, self.threshold))
 
     def _find_nuclei(self, clusters: PixelClusters, rgb: Rgb, window: Box, slide_size: NDArray[np.float64]) -> Nuclei:
         rgb, box = on_slide(rgb, window, slide_size)
         rgb = clusters.standardise(rgb)
         pixels = _pixel_features(rgb)
-        labels = split(clusters.nuclear_pixels(pixels), pixels[..., 0] * clusters.scale[0], self.threshold)
+        labels = split(clusters.nuclear_pixels(pixels), pixels[..., 0] * clusters.scale[0], clusters.threshold)
         shapes = shapes_of(labels)
         return nuclei_from(shapes, _features(rgb, labels, shapes), box)
 

@@ -15,12 +15,13 @@ from .classes import REJECTED
 from .colour import Standardisation, Stretch, pooled, stained_part
 from .neighbourhood import DIAMETERS_UM, VOTER_REACH_PX, by_neighbours, surroundings
 from .published import AXIS_RATIO_FEATURE, Called, FindNuclei, Published
-from .segments import REACH_PX, Shapes, blurred, nuclei_from, on_slide, renumbered, shapes_of, split
+from .segments import REACH_PX, Shapes, blurred, marker_threshold, nuclei_from, on_slide, renumbered, shapes_of, split
 from .table import Nuclei
 
 STROMAL_AXIS_RATIO = 3.0
 _SMOOTHING_PX = 1.5
 _CLASSES = 4  # the darker two are nuclear
+_SHARE_OF_HIGH_PEAKS = 0.3
 _GREY_LEVELS, _GREY_RANGE = 8, (-3.0, 1.0)  # in standard deviations of the slide's tissue
 _LEAST_GREY_SPREAD = 10.0
 
@@ -30,22 +31,24 @@ class SlideColours:
     standardise: Standardisation
     stretch: Stretch
     least_stain: float  # of a nuclear pixel
+    threshold: float  # of a marker
     grey_mean: float
     grey_spread: float
 
     @classmethod
-    def of(cls, sample: Sequence[Rgb]) -> "SlideColours":
+    def of(cls, sample: Sequence[Rgb], lowest_marker: float) -> "SlideColours":
         patches, masks = stained_part(sample)
         standardise = Standardisation.of(patches, masks)
         patches = [standardise(patch) for patch in patches]
         stretch = Stretch.of(pooled(patches, masks))
-        stain = pooled([_stain(stretch(patch)) for patch in patches], masks)
-        counts, edges = np.histogram(stain, 64)
+        stains = [_stain(stretch(patch)) for patch in patches]
+        counts, edges = np.histogram(pooled(stains, masks), 64)
         least = np.inf  # a picture in one flat colour has no classes, and no nuclei
         if np.count_nonzero(counts) >= _CLASSES:
             least = threshold_multiotsu(classes=_CLASSES, hist=(counts, edges[1:]))[1]  # type: ignore[no-untyped-call]
         grey = pooled([cv2.cvtColor(patch, cv2.COLOR_RGB2GRAY) for patch in patches], masks)
-        return cls(standardise, stretch, float(least), grey.mean(), max(grey.std(), _LEAST_GREY_SPREAD))
+        threshold = marker_threshold(stains, lowest_marker, _SHARE_OF_HIGH_PEAKS)
+        return cls(standardise, stretch, float(least), threshold, grey.mean(), max(grey.std(), _LEAST_GREY_SPREAD))
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Peikari(Published):
     threshold: float = 8.0
 
     def for_slide(self, sample: Sequence[Rgb]) -> FindNuclei:
-        return partial(self._find_nuclei, SlideColours.of(sample))
+        return partial(self._find_nuclei, SlideColours.of(sample, self.threshold))
 
     def corrected(self, nuclei: Nuclei, called: Called) -> Called:
         voting = (nuclei.features[:, AXIS_RATIO_FEATURE] < STROMAL_AXIS_RATIO) & (called[0] != REJECTED)
@@ -76,7 +79,7 @@ class Peikari(Published):
         rgb, box = on_slide(rgb, window, slide_size)
         rgb = colours.standardise(rgb)
         stain = _stain(colours.stretch(rgb))
-        labels = split(stain > colours.least_stain, stain, self.threshold)
+        labels = split(stain > colours.least_stain, stain, colours.threshold)
         shapes = shapes_of(labels)
         # Those further out in the halo are only there to be counted.
         wanted = window.grown(VOTER_REACH_PX + REACH_PX - self.halo_px).relative_to(box)

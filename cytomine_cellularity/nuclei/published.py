@@ -27,7 +27,7 @@ class Published(ABC):
     features_version: ClassVar[int]  # changes with anything that would give a stored classifier other features
     feature_names: ClassVar[tuple[str, ...]]
     halo_px: ClassVar[int]
-    threshold: float  # the lowest peak that is a marker for the watershed
+    threshold: float  # the lowest peak that can be a marker for the watershed; a slide may raise it
 
     @abstractmethod
     def for_slide(self, sample: Sequence[Rgb]) -> FindNuclei:

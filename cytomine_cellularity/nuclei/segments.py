@@ -1,5 +1,6 @@
 """Splits a mask of nuclear pixels into nuclei by a marker-controlled watershed, and measures their shapes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -60,10 +61,16 @@ def blurred(picture: NDArray[np.generic], sigma_px: float) -> NDArray[np.float32
     return np.asarray(cv2.GaussianBlur(picture.astype(np.float32, copy=False), (0, 0), sigma_px), np.float32)
 
 
+def marker_threshold(stains: Sequence[NDArray[np.float32]], lowest: float, share_of_high: float) -> float:
+    """For a slide, from its sample. Where nuclei are rare, scaling the colours lifts fibres above `lowest` too."""
+    heights = np.concatenate([blobs[is_peak] for blobs, is_peak in (_peaks(stain, lowest) for stain in stains)])
+    return max(lowest, share_of_high * float(np.quantile(heights, 0.9))) if len(heights) else lowest
+
+
 def split(mask: NDArray[np.bool_], stain: NDArray[np.float32], threshold: float) -> NDArray[np.int32]:
     """Numbers the nuclei in `mask` from 1. The markers are the round peaks of `stain` above `threshold`."""
-    blobs = blurred(stain, _BLOB_SIGMAS_PX[0]) - blurred(stain, _BLOB_SIGMAS_PX[1])
-    is_peak = mask & (blobs > threshold) & (blobs == cv2.dilate(blobs, _MARKER_SPACING))
+    blobs, is_peak = _peaks(stain, threshold)
+    is_peak &= mask
     peaks = np.divmod(np.flatnonzero(is_peak), mask.shape[1])
     labels = np.zeros(mask.shape, np.int32)
     labels[peaks] = np.arange(1, len(peaks[0]) + 1)
@@ -109,6 +116,11 @@ def nuclei_from(shapes: Shapes, features: NDArray[np.float64], box: Box) -> Nucl
     centre = shapes.centre + box[:2]
     outline = (centre[:, None] + shapes.rays).clip(box[:2], box[2:])
     return Nuclei(centre, centre, outline, features.astype(np.float16).astype(np.float32))
+
+
+def _peaks(stain: NDArray[np.float32], threshold: float) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    blobs = blurred(stain, _BLOB_SIGMAS_PX[0]) - blurred(stain, _BLOB_SIGMAS_PX[1])
+    return blobs, (blobs > threshold) & (blobs == cv2.dilate(blobs, _MARKER_SPACING))
 
 
 def _radii(labels: NDArray[np.int32], centre: NDArray[np.float64]) -> NDArray[np.float64]:
