@@ -148,9 +148,7 @@ def remarks(method: Published, cascade: Cascade, examples: Examples) -> list[str
     elif isinstance(method, Peikari):
         benign = examples.features[examples.allowed[:, BENIGN] & (examples.allowed.sum(axis=1) == 1)]
         if (called := (cascade.calls(benign) == BENIGN).sum()) < len(benign) / 2:
-            notes.append(
-                f"Of the {len(benign):,} benign nuclei that it was given, the model calls only {called:,} benign."
-            )
+            notes.append(f"Of the {len(benign):,} benign nuclei that it was given, the model recognises {called:,}.")
     if not examples.allowed[:, STROMAL].any():
         notes.append("No nucleus is labelled stromal, so the model may count round stromal nuclei as malignant.")
     return notes
