@@ -35,7 +35,7 @@ def main(image_id: int, term: int) -> None:
     with closing(Connection(credentials)) as connection:
         annotations = ImageAnnotations(connection, connection.get(f"imageinstance/{image_id}.json"))
         shapes = [(shapely.Point(10 + 10 * index, 10).buffer(4, 4), term) for index in range(NUCLEI)]
-        for size, threads in ((10, 1), (25, 1), (25, 4), (50, 4), (100, 1), (200, 1)):
+        for size, threads in ((10, 1), (25, 1), (25, 4), (50, 1), (100, 1), (200, 1)):
             chunks = [shapes[start : start + size] for start in range(0, NUCLEI, size)]
             adding_s, added = timed(annotations.add, chunks, threads)
             deleting_s, _ = timed(connection.delete, [f"annotation/{one}.json" for ids in added for one in ids], 1)

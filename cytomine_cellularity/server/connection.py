@@ -22,7 +22,7 @@ Outcome = TypeVar("Outcome")
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 # Spring answers 400 when two writes collide in its database, as when two people delete annotations at once.
 _COLLISION = re.compile("OptimisticLock|LockAcquisition|EntityNotFound")
-_KEPT_CONNECTIONS = 48
+_KEPT_CONNECTIONS = 64
 _READ_BYTES = 2**20  # the library's 10 kB take five times the CPU for a tile
 
 

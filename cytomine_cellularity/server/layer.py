@@ -2,11 +2,13 @@
 
 import logging
 import math
+import time
 import uuid
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import shapely
 
@@ -20,9 +22,10 @@ from .together import together
 
 log = logging.getLogger(__name__)
 
-# A request's cost to the server grows with the square of its size, and everyone else's edits in the project wait for
-# it. The server takes requests in turn, so the threads only hide the network's delay. See docs/servers.md.
-_CHUNK, _UPLOADING_THREADS = 25, 4
+_CHUNK = 25  # a request's cost to the server grows with the square of its size; see docs/servers.md
+# The server takes a project's writes in turn. Threads only hide the network's delay, and people's edits wait for them.
+_MOST_THREADS, _QUEUE_S = 8, 1.0
+_FAILURES_RUNNING = 4  # then the server needs a pause
 _SAME_PLACE_UM = 4.0
 _MOST_ROUNDS = 6  # three do it, unless people or late uploads interfere
 
@@ -127,15 +130,22 @@ class Layer:
         stages = [_chunks([one for one in fresh if one.is_nucleus == is_nucleus]) for is_nucleus in (True, False)]
         self._record.predictions += fresh
         self.save()
-        for chunks in stages:
-            failure, running = None, 0
-            with closing(ordered_map(self._send, chunks, _UPLOADING_THREADS)) as outcomes:
-                for error in outcomes:
-                    failure, running = error or failure, running + 1 if error else 0
-                    if running == _UPLOADING_THREADS:  # the server needs a pause
-                        break
-            if failure:
-                raise failure
+        for chunks in filter(None, stages):
+            self._send_all(chunks)
+
+    def _send_all(self, chunks: list[list[Prediction]]) -> None:
+        """The first goes alone, to show how quick the server is."""
+        start = time.perf_counter()
+        first = self._send(chunks[0])
+        threads = min(math.ceil(_QUEUE_S / (time.perf_counter() - start)), _MOST_THREADS)
+        failure, running = None, 0
+        with closing(ordered_map(self._send, chunks[1:], threads)) as others:
+            for error in chain([first], others):
+                failure, running = error or failure, running + 1 if error else 0
+                if running == _FAILURES_RUNNING:
+                    break
+        if failure:
+            raise failure
 
     def _send(self, chunk: list[Prediction]) -> PassingError | None:
         self._lock.keep()

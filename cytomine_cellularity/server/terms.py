@@ -1,12 +1,14 @@
 """Which of a project's terms stand for which class or kind of region."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from ..errors import CellularityError
 from ..nuclei.classes import LABEL_CLASSES
 from ..vocabulary import CONCEPTS, PROPOSALS, meaning_of
 from .connection import Connection, Json, ServerError, tolerating
+from .together import together
 
 log = logging.getLogger(__name__)
 
@@ -54,15 +56,18 @@ class Terms:
         broader = self.ids["non-cancer"] if label in LABEL_CLASSES["non-cancer"] else []
         return next(iter(self.ids[label] + broader), None)
 
-    def for_label(self, label: str) -> int:
-        """Creates the term if the project has none."""
-        return self.existing_for(label) or self._create(label)
+    def for_labels(self, labels: Iterable[str]) -> dict[str, int]:
+        """Creates the terms that the project lacks."""
+        labels = list(dict.fromkeys(labels))
+        if missing := [label for label in labels if not self.existing_for(label)]:
+            self._create(missing)
+        return {label: term for label in labels if (term := self.existing_for(label))}
 
     def check_can_give(self, labels: Sequence[str]) -> None:
         """Raises if one of these has no term and none can be created. Saving a term unchanged takes the same right."""
         missing = [label for label in dict.fromkeys(labels) if not self.existing_for(label)]
         if missing and not self._listed:
-            self._create(missing[0])
+            self._create(missing[:1])
         elif missing:
             try:
                 self._connection.put(f"term/{self._listed[0]['id']}.json", self._listed[0])
@@ -71,24 +76,31 @@ class Terms:
                     raise _cannot_create(missing, error) from error
                 raise
 
-    def _create(self, label: str) -> int:
-        concept = CONCEPTS[label]
+    def _create(self, labels: Sequence[str]) -> None:
+        def post(label: str) -> None:
+            body = {
+                "name": CONCEPTS[label].name,
+                "color": CONCEPTS[label].colour,
+                "ontology": self._project["ontology"],
+            }
+            with tolerating(409):  # another job was quicker
+                self._connection.post("term.json", body)
 
-        def attempt() -> None:
-            if not _named(self._read(), label):
-                body = {"name": concept.name, "color": concept.colour, "ontology": self._project["ontology"]}
-                with tolerating(409):  # another job was quicker
-                    self._connection.post("term.json", body)
+        def attempt() -> list[Json]:
+            listed = self._read()
+            together(*(partial(post, label) for label in labels if not _named(listed, label)))
+            return self._read()  # each generation wraps a new term differently
 
         try:
-            self._connection.retrying(attempt)
+            listed = self._connection.retrying(attempt)
+            if not all(_named(listed, label) for label in labels):
+                raise ServerError("The server gave no reason.")
         except ServerError as error:
-            raise _cannot_create([label], error) from error
-        # Read back, since each generation wraps the new term differently.
-        self.ids[label] = _named(self._read(), label)
-        self.created.append(concept.name)
-        log.info('Created the term "%s".', concept.name)
-        return self.ids[label][0]
+            raise _cannot_create(labels, error) from error
+        for label in labels:
+            self.ids[label] = _named(listed, label)
+            self.created.append(CONCEPTS[label].name)
+            log.info('Created the term "%s".', CONCEPTS[label].name)
 
     def _read(self) -> list[Json]:
         return self._connection.listing(f"project/{self._project['id']}/term.json")

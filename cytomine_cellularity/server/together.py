@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-_AT_ONCE = 10
+_AT_ONCE = 16
 
 
 def together(*calls: Callable[[], Any]) -> list[Any]:

@@ -147,13 +147,13 @@ class ImagePredictor:
         centres, terms = read_centres(table), self.project.terms
         fields, in_fields = fitting_fields(centres, result.suggestions, self.max_annotations)
         labels, outlines = read_outlines(table, choose_nuclei(centres, areas, mpp, self.max_annotations, in_fields))
-        ids = {label: terms.for_label(label) for label in self.project.model.labels if label in labels}
+        ids = terms.for_labels(label for label in self.project.model.labels if label in labels)
         proposed = [(one.kind, one.shape) for one in result.outlines] + [(SUGGESTION, field) for field in fields]
-        for kind in dict.fromkeys(kind for kind, _ in proposed):
-            try:
-                ids[kind] = terms.for_label(kind)
-            except CellularityError as error:
-                log.warning("Some outlines are not drawn. %s", error)
+        try:
+            ids |= terms.for_labels(kind for kind, _ in proposed)
+        except CellularityError as error:
+            log.warning("Some outlines are not drawn. %s", error)
+            ids |= terms.for_labels(kind for kind, _ in proposed if terms.existing_for(kind))
         drawn, user = [*zip(labels, outlines, strict=True), *proposed], self.project.connection.user
         shapes = ready_to_send(np.array([shape for _, shape in drawn], object))
         return [
