@@ -26,6 +26,14 @@ def runs(tmp_path_factory):
     return image, folder / "old", folder / "new"
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_terminal():
+    """A process that was started in the background ignores Ctrl-C."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
 @pytest.fixture
 def out(runs, tmp_path):
     return shutil.copytree(runs[1], tmp_path / "out")

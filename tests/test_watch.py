@@ -13,7 +13,6 @@ from helpers import HE, write_tiff
 from servers import SERVERS, throw_away_project
 from test_loop import TERMS, teach
 
-from cytomine_cellularity.demo.standin import key_routes  # noqa: F401
 from cytomine_cellularity.errors import CellularityError
 from cytomine_cellularity.scores.verdict import USUAL_CRITERIA
 from cytomine_cellularity.server.metadata import Domain

@@ -13,7 +13,7 @@ from ..scores.purity_fit import beta, gamma
 from .folder import write_whole
 from .pages import render
 from .plots import purity_plot
-from .tables import _csv
+from .tables import csv_bytes
 
 FORMAT_VERSION = 1
 _SCORE_COLUMNS = (
@@ -33,8 +33,8 @@ def write_evaluation(evaluation: Evaluation, page: bytes, out: Path) -> Path:
     stored = {"format_version": FORMAT_VERSION, "version": __version__} | figures
     files = {
         "evaluation.json": json.dumps(stored, default=asdict, indent=1, allow_nan=False).encode(),
-        "evaluation-scores.csv": _csv(_SCORE_COLUMNS, _score_rows(evaluation)),
-        "evaluation-nuclei.csv": _csv(_NUCLEUS_COLUMNS, _nucleus_rows(evaluation)),
+        "evaluation-scores.csv": csv_bytes(_SCORE_COLUMNS, _score_rows(evaluation)),
+        "evaluation-nuclei.csv": csv_bytes(_NUCLEUS_COLUMNS, _nucleus_rows(evaluation)),
         "evaluation.html": page,
     }
     for name, content in files.items():

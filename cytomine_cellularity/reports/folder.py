@@ -19,7 +19,7 @@ NUCLEI, HEATMAP, GEOJSON = "nuclei.parquet", "heatmap.png", "nuclei.geojson"
 PREVIEW, SUGGESTIONS, OUTLINES = "preview.jpg", "look-here-next.geojson", "outlines.geojson"
 REPORT = "report.html"
 _FILES = (NUCLEI, HEATMAP, GEOJSON, PREVIEW, SUGGESTIONS, OUTLINES)
-_RESULT, _FAILURE = "result.json", "failure.json"
+RESULT, FAILURE = "result.json", "failure.json"
 _HALF_DONE = "The run was cut off while its files were put in place. Run it again."
 _LONGEST_NAME_BYTES = 200
 
@@ -32,7 +32,7 @@ class OutputFolder:
         self._path = path
         if path:
             path.mkdir(parents=True, exist_ok=True)
-        stored = list(_stored(path)) if path else []
+        stored = list(stored_results(path)) if path else []
         self._names: dict[str, str] = {one["source"]: one["image"] for one in stored}
         self._taken = {one["image"].casefold() for one in stored} | {*tables([]), CASES, REPORT}
 
@@ -59,21 +59,21 @@ class OutputFolder:
         target = self._path / result.image
         # Until the last file is in place the image counts as failed, so that a killed run never mixes two results.
         half_done = Result(result.image, result.model, failure=_HALF_DONE, values=result.values)
-        records = {_FAILURE: half_done, _RESULT: result} if result.scores else {_FAILURE: result}
+        records = {FAILURE: half_done, RESULT: result} if result.scores else {FAILURE: result}
         for name, record in records.items():
             stored = {"format_version": FORMAT_VERSION, "source": source} | record.to_json()
             (draft / name).write_text(json.dumps(stored, indent=1), encoding="utf-8")
         stale = [name for name in _FILES if not (draft / name).exists()]
         target.mkdir(exist_ok=True)
         if result.scores:
-            _move_in(draft, (_FAILURE, *_FILES, _RESULT), target, (*stale, _FAILURE))
+            _move_in(draft, (FAILURE, *_FILES, RESULT), target, (*stale, FAILURE))
         else:
-            _move_in(draft, [_FAILURE], target, ())
+            _move_in(draft, [FAILURE], target, ())
 
     def close(self) -> None:
         """Write the tables."""
         if self._path:
-            contents = tables([Result.from_json(stored) for stored in _stored(self._path)])
+            contents = tables([Result.from_json(stored) for stored in stored_results(self._path)])
             with self.draft() as draft:
                 for name, content in contents.items():
                     (draft / name).write_bytes(content)
@@ -104,10 +104,10 @@ def write_whole(path: Path, content: bytes) -> None:
         Path(draft, "file").replace(path)
 
 
-def _stored(path: Path) -> Iterator[dict[str, Any]]:
+def stored_results(path: Path) -> Iterator[dict[str, Any]]:
     """What the last run made of each image."""
     for folder in sorted(path.iterdir()):
-        files = [folder / name for name in (_FAILURE, _RESULT) if (folder / name).is_file()]
+        files = [folder / name for name in (FAILURE, RESULT) if (folder / name).is_file()]
         if not files or folder.name.startswith("."):
             continue
         try:

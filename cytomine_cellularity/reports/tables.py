@@ -46,7 +46,7 @@ def case_table(cases: Sequence[Case]) -> dict[str, bytes]:
         | dict(zip(("d1_mm", "d2_mm"), case.diameters_mm or (), strict=False))
         for case in cases
     )
-    return {CASES: _csv(_CASE_COLUMNS, rows)}
+    return {CASES: csv_bytes(_CASE_COLUMNS, rows)}
 
 
 def _image_tables(results: Sequence[Result], states: Mapping[str, dict[str, str]]) -> dict[str, bytes]:
@@ -61,9 +61,9 @@ def _image_tables(results: Sequence[Result], states: Mapping[str, dict[str, str]
         for one in _outline_rows(result)
     )
     return {
-        "summary.csv": _csv(("image", *_COLUMNS), (row(result, result.scores) for result in results)),
-        "regions.csv": _csv(("image", "region", *_COLUMNS), regions),
-        "outlines.csv": _csv(_OUTLINE_COLUMNS, outlines),
+        "summary.csv": csv_bytes(("image", *_COLUMNS), (row(result, result.scores) for result in results)),
+        "regions.csv": csv_bytes(("image", "region", *_COLUMNS), regions),
+        "outlines.csv": csv_bytes(_OUTLINE_COLUMNS, outlines),
     }
 
 
@@ -86,7 +86,7 @@ def _row(result: Result, scores: Scores | None) -> dict[str, Any]:
     return row | {"status": "ok", "message": scores.remark} | asdict(scores) if scores else row
 
 
-def _csv(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> bytes:
+def csv_bytes(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> bytes:
     writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()
     writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)

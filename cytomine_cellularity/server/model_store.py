@@ -71,7 +71,7 @@ class ModelStore:
         """Returns where it was written."""
         self.load(number)  # a damaged one would stop every prediction
         value = f"{number} (set by {self._connection.person}, {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC)"
-        place, _ = self._write(lambda holder: holder.set_properties({DEFAULT: value}))
+        place, _ = self.write_somewhere(lambda holder: holder.set_properties({DEFAULT: value}))
         return place
 
     def add(self, model: Model) -> tuple[int, Model]:
@@ -84,23 +84,23 @@ class ModelStore:
             number += 1
             numbered = replace(model, title=f"model-{number}")
             name = f"{numbered.title}.npz"
-            _, (holder, file_id) = self._write(partial(_attach_beside_others, name, numbered.to_bytes()))
+            _, (holder, file_id) = self.write_somewhere(partial(_attach_beside_others, name, numbered.to_bytes()))
             del self.models
             if self.models[number].file_id == file_id:
                 return number, numbered
             holder.detach(file_id)  # another training took the number first
 
     def attach(self, name: str, content: bytes) -> None:
-        self._write(lambda holder: holder.attach(name, content))
+        self.write_somewhere(lambda holder: holder.attach(name, content))
 
     def check_writable(self) -> None:
         """Raises `NoPlaceError` now, rather than after the work whose result is to be stored."""
-        self._write(try_file)
+        self.write_somewhere(try_file)
 
     def place(self, holder: Domain) -> str:
         return "the project" if holder == self._holders[0] else f"image {holder.id}"
 
-    def _write(self, write: Callable[[Domain], Outcome]) -> tuple[str, Outcome]:
+    def write_somewhere(self, write: Callable[[Domain], Outcome]) -> tuple[str, Outcome]:
         """Try it on each holder until one allows it. Returns that place, and what `write` returned."""
         for holder in self._holders:
             try:

@@ -20,7 +20,7 @@ from .metadata import Domain, read_file
 FORMAT_VERSION = 2  # version 1 knew no outlines but suggested fields, and is read as it is
 SUGGESTION = "suggestion"  # the label of a field to look at next
 _GRID_PX = 0.25  # outlines are sent on this grid, which survives a server that keeps two decimals
-_FILE = "record.json.gz"
+RECORD = "record.json.gz"
 
 
 class State(StrEnum):
@@ -89,7 +89,7 @@ class Record:
         """A crash or a second job can leave several versions. They are merged, the later one deciding."""
         record, merged = cls(image), dict[object, Prediction]()
         for file, content in image.connection.retrying(lambda: _download(image)):
-            stored = _parse(content, file["filename"])
+            stored = parse_record(content, file["filename"])
             for entry in stored["predictions"]:
                 prediction = Prediction(
                     **entry | {"shape": shapely.from_wkt(entry["shape"]), "state": State(entry["state"])}
@@ -104,7 +104,7 @@ class Record:
         return record
 
     def is_latest(self) -> bool:
-        return [file["id"] for file in self.image.files(_FILE)] == self.versions
+        return [file["id"] for file in self.image.files(RECORD)] == self.versions
 
     def save(self) -> None:
         """Replaces only the versions that were read, so what another job wrote meanwhile is not lost."""
@@ -123,17 +123,17 @@ class Record:
             "seen_ms": self.seen_ms,
         }
         content = gzip.compress(json.dumps(stored).encode(), compresslevel=3, mtime=0)
-        self.versions = [self.image.attach(_FILE, content, replacing=self.versions)]
+        self.versions = [self.image.attach(RECORD, content, replacing=self.versions)]
 
 
 def _download(image: Domain) -> list[tuple[Json, bytes]]:
-    files = image.files(_FILE)
+    files = image.files(RECORD)
     with tolerating(404):
         return [(file, read_file(image.connection, file["id"])) for file in files]
     raise PassingError("Another job keeps replacing the image's record.")
 
 
-def _parse(content: bytes, filename: str) -> Json:
+def parse_record(content: bytes, filename: str) -> Json:
     try:
         stored: Json = json.loads(gzip.decompress(content))
         version = stored["format_version"]

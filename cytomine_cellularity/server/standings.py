@@ -23,7 +23,7 @@ from .history import History
 from .lessons import drawn_regions
 from .metadata import Domain, read_file
 from .properties import STATUS
-from .record import _FILE, FORMAT_VERSION, Prediction, Record, _parse
+from .record import FORMAT_VERSION, RECORD, Prediction, Record, parse_record
 from .slide import ServerSlide
 from .terms import Terms
 
@@ -60,7 +60,7 @@ class StandingReader:
         return replace(bare, result=replace(bare.result, failure=failure))
 
     def _analysed(self, bare: Standing, image: Json, domain: Domain, running: bool) -> Standing:
-        files = domain.files(_FILE)
+        files = domain.files(RECORD)
         record = (read_file(self.connection, files[-1]["id"]), files[-1]["filename"]) if files else None
         if not record or not (finished := _finished(*record)):
             return bare
@@ -74,7 +74,7 @@ class StandingReader:
 
         drawn, same_regions = regions([])
         if not same_regions:  # seldom, our own nuclei have the term of a region
-            drawn, same_regions = regions(_parse(*record)["predictions"])
+            drawn, same_regions = regions(parse_record(*record)["predictions"])
         changes = {
             "A new analysis is running, or was cut short.": running,
             f"Analysed with {result.model}, not {self.model}.": result.model != self.model,
@@ -105,7 +105,7 @@ def _finished(record: bytes, filename: str) -> Json | None:
         start, _, rest = gzip.decompress(record).rpartition(b'], "finished": ')
         if start.startswith(b'{"format_version": %d,' % FORMAT_VERSION):
             return cast(Json | None, json.JSONDecoder().raw_decode(rest.decode())[0])
-    return cast(Json | None, _parse(record, filename)["finished"])
+    return cast(Json | None, parse_record(record, filename)["finished"])
 
 
 def _unless_deleted(read: Callable[..., Outcome], *arguments: object) -> Outcome | None:

@@ -1,10 +1,7 @@
 """`evaluate` on local files."""
 
-import hashlib
 import logging
-import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ..learning.label_files import lesson_from
@@ -17,9 +14,9 @@ from ..scores.evaluation import Evaluation
 from ..slides.annotation_files import AnnotationFiles
 from .batch import Progress
 from .evaluate import check_all_evaluated, evaluate
-from .label_image import TrainingImage
 from .local_images import LocalImages
 from .scan import Effort
+from .sources import file_sources
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +44,7 @@ def evaluate_files(
             images.entries[path] = replace(images.entries[path], mpp=images.entries[path].mpp or mpp)
         notes = [f"Rows of {scores.name} for other images: {table.other_rows:,} left out."] if table.other_rows else []
     out.mkdir(parents=True, exist_ok=True)
-    unique = len({path.name for path in images.paths}) == len(images.paths)
-    sources = []
-    for path in images.paths:
-        name = path.name if unique else str(path)
-        key = hashlib.sha256(os.fsencode(name)).hexdigest()[:12]  # as `train` stores it
-        sources.append(TrainingImage(key, name, partial(lessons.__getitem__, path), partial(images.open, path)))
-    evaluation = evaluate(sources, model, effort, all_labelled, progress, notes)
+    evaluation = evaluate(file_sources(images, lessons), model, effort, all_labelled, progress, notes)
     page = write_evaluation(evaluation, evaluation_page(evaluation), out)
     log.info("%s\nWrote %s", evaluation_summary(evaluation), page)
     check_all_evaluated(evaluation)

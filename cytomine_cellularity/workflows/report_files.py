@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CellularityError
-from ..reports.folder import _FAILURE, _RESULT, PREVIEW, REPORT, _stored, write_whole
+from ..reports.folder import FAILURE, PREVIEW, REPORT, RESULT, stored_results, write_whole
 from ..reports.survey import survey_page
 from ..reports.tables import CASES, case_table
 from ..scores.cases import cases_of
@@ -19,7 +19,7 @@ from ..slides.tables import read_table, rows_by_image
 
 def report_files(folder: Path, manifest: Path | None = None) -> str:
     """Writes `REPORT` into the folder, and returns the outcome in a sentence."""
-    stored = list(_stored(folder))
+    stored = list(stored_results(folder))
     if not stored:
         raise CellularityError(f"{folder} holds no results. Name the folder that predict was given as --out.")
     unanalysed = _update_values(folder, stored, manifest) if manifest else []
@@ -46,6 +46,6 @@ def _update_values(folder: Path, stored: Sequence[dict[str, Any]], manifest: Pat
         values = entries[source].values
         if one.get("values") != values:
             one["values"] = values
-            file = folder / one["image"] / (_RESULT if one["scores"] else _FAILURE)
+            file = folder / one["image"] / (RESULT if one["scores"] else FAILURE)
             write_whole(file, json.dumps(one, indent=1).encode())
     return [Result(name, "", values=entries[path].values) for name, path in others.items()]

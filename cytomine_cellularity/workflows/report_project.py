@@ -42,7 +42,7 @@ def report_project(connection: Connection, inputs: ProjectInputs, out: Path | No
                 holder.attach(name if is_whole else f"selection-{name}", content)
 
         try:
-            place = f"attached to {project.store._write(attach)[0]}"
+            place = f"attached to {project.store.write_somewhere(attach)[0]}"
         except NoPlaceError as error:
             if not job.exists and not out:
                 raise CellularityError(f"{error} Or keep the report on disk, with --out.") from error

@@ -1,10 +1,7 @@
 """`train` on local files."""
 
-import hashlib
 import logging
-import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ..learning.label_files import lesson_from
@@ -12,9 +9,9 @@ from ..learning.model import Model
 from ..learning.training import Training
 from ..reports.training import write_training
 from .batch import Progress
-from .label_image import TrainingImage
 from .local_images import LocalImages
 from .scan import Effort
+from .sources import file_sources
 from .train import check_all_used, train
 
 log = logging.getLogger(__name__)
@@ -32,18 +29,7 @@ def train_files(
     }
     if bare := [path.name for path, lesson in lessons.items() if images.annotations and not lesson.marks]:
         log.warning("No labels were found for: %s", ", ".join(bare))
-    names = [path.name for path in images.paths]
-    names = names if len(set(names)) == len(names) else list(map(str, images.paths))
-    sources = [
-        TrainingImage(
-            hashlib.sha256(os.fsencode(name)).hexdigest()[:12],
-            name,
-            partial(lessons.__getitem__, path),
-            partial(images.open, path),
-        )
-        for name, path in zip(names, images.paths, strict=True)
-    ]
-    training = train(sources, old, method, effort, "", progress)
+    training = train(file_sources(images, lessons), old, method, effort, "", progress)
     training = replace(training, model=replace(training.model, title=out.stem))
     outcome = f"{training.model.name} is {'' if training.is_better else 'not '}recommended over {old.name}."
     if training.alone:

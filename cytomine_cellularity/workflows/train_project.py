@@ -2,21 +2,18 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import CellularityError
 from ..learning.training import Training
 from ..reports.training import training_report, write_training
-from ..server.connection import Connection, Json
+from ..server.connection import Connection
 from ..server.job import Job
-from ..server.lessons import LessonReader
 from ..server.model_store import ModelStore, NoPlaceError
 from .batch import Progress
-from .label_image import TrainingImage
 from .project import Project, ProjectInputs, running_job
 from .scan import Effort
+from .sources import project_sources
 from .train import check_all_used, train
 
 log = logging.getLogger(__name__)
@@ -35,21 +32,10 @@ def train_project(
     """Stores the model whether or not it is better, and makes it the default only if it is."""
     with running_job(connection, progress) as (job, report):
         project = Project(connection, inputs, effort)
-        names = {user["id"]: user["username"] for user in connection.listing(f"project/{inputs.project}/user.json")}
-        if unknown := set(users) - names.keys():
-            raise CellularityError(f"Project {inputs.project} has no member with the id {min(unknown)}.")
-        reader = LessonReader(connection, project.terms, project.terms.classes_by_term(labels), names, users)
-
-        def source(image: Json) -> TrainingImage:
-            return TrainingImage(
-                str(image["id"]),
-                project.stem(image),
-                lambda: reader.read(project.fetch(image)),
-                lambda: nullcontext(project.open(project.fetch(image))),
-            )
-
+        if not job.exists and not out:
+            project.store.check_writable()
         training = train(
-            list(map(source, project.images)), project.model, method, project.effort, connection.person, report
+            project_sources(project, users, labels), project.model, method, project.effort, connection.person, report
         )
         try:
             training, outcome = _publish(training, project.store, job)

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlsplit
 
-from . import annotation_routes, metadata_routes, project_routes  # noqa: F401 (importing them adds their routes)
+from . import annotation_routes, key_routes, metadata_routes, project_routes  # noqa: F401 (they add their routes)
 from .routing import Request, dispatch
 from .world import Item, RefusalError, World
 

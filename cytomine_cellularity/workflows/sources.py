@@ -1,0 +1,48 @@
+"""Images with what people marked on them, from files or from a project, for `train` and `evaluate`."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+from ..errors import CellularityError
+from ..learning.marks import Lesson
+from ..server.connection import Json
+from ..server.lessons import LessonReader
+from .label_image import TrainingImage
+from .local_images import LocalImages
+from .project import Project
+
+
+def file_sources(images: LocalImages, lessons: Mapping[Path, Lesson]) -> list[TrainingImage]:
+    unique = len({path.name for path in images.paths}) == len(images.paths)
+
+    def source(path: Path) -> TrainingImage:
+        name = path.name if unique else str(path)
+        key = hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+        return TrainingImage(key, name, partial(lessons.__getitem__, path), partial(images.open, path))
+
+    return list(map(source, images.paths))
+
+
+def project_sources(project: Project, users: Sequence[int], labels: Mapping[str, str]) -> list[TrainingImage]:
+    connection, number = project.connection, project.item["id"]
+    names = {user["id"]: user["username"] for user in connection.listing(f"project/{number}/user.json")}
+    if unknown := set(users) - names.keys():
+        raise CellularityError(f"Project {number} has no member with the id {min(unknown)}.")
+    reader = LessonReader(connection, project.terms, project.terms.classes_by_term(labels), names, users)
+    stems = Counter(map(project.stem, project.images))
+
+    def source(image: Json) -> TrainingImage:
+        stem = project.stem(image)
+        return TrainingImage(
+            str(image["id"]),
+            stem if stems[stem] == 1 else f"{stem} ({image['id']})",
+            lambda: reader.read(project.fetch(image)),
+            lambda: nullcontext(project.open(project.fetch(image))),
+        )
+
+    return list(map(source, project.images))
