@@ -2,7 +2,7 @@ $schema: https://cytomine.com/schema-store/tasks/task.v0.json
 name: Tumour purity and cellularity
 name_short: cellularity
 namespace: cytomine_cellularity.predict
-version: 0.1.0
+version: 0.2.0
 description: Finds and classifies nuclei in an H&E slide or annotation, and measures tumour purity and cellularity. For research
   use only.
 authors:
@@ -14,7 +14,7 @@ configuration:
   input_folder: /inputs
   output_folder: /outputs
   image:
-    file: /cytomine_cellularity.predict-0.1.0.tar
+    file: /cytomine_cellularity.predict-0.2.0.tar
   resources:
     ram: 4Gi
     cpus: 2
@@ -65,7 +65,7 @@ inputs:
     description: Above this, whole fields spread over the regions are drawn. Scores always count every nucleus.
     type: integer
     optional: true
-    default: 5000
+    default: 1800
 outputs:
   purity_percent:
     display_name: Purity (%)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import shapely
-from joblib import cpu_count
 from shapely import Geometry
 
+from . import TILE_PX
 from .errors import CellularityError
 from .learning.model import load_model
 from .reports.folder import NUCLEI
@@ -24,9 +24,9 @@ from .slides.brightfield import check_brightfield
 from .slides.local import ArraySlide, open_slide
 from .slides.regions import Region
 from .slides.slide import Rgb, Slide, checked_pixel_size, on_white
-from .vocabulary import meaning_of
+from .vocabulary import kind_named
 from .workflows.analyse import analyse
-from .workflows.scan import Effort
+from .workflows.scan import Effort, allowed_cores
 
 File = str | PathLike[str]
 _TEXT_COLUMNS = ("image", "region", "message", "verdict", "flags")
@@ -62,7 +62,10 @@ def predict(
         raise CellularityError("threshold and dissection_purity are fractions, such as 0.2.")
     if workers is not None and workers < 1:
         raise CellularityError(f"workers is {workers}. Give 1 or more, or None for all cores.")
-    criteria, effort = Criteria(threshold, min_tumour_nuclei, dissection_purity), Effort(workers or cpu_count(), 1536)
+    criteria, effort = (
+        Criteria(threshold, min_tumour_nuclei, dissection_purity),
+        Effort(workers or allowed_cores(), TILE_PX),
+    )
     path = Path(image if isinstance(image, str | PathLike) else "array")
     with _opened(image) as slide, tempfile.TemporaryDirectory() as folder:
         size, drawn = checked_pixel_size(slide, mpp, "Give mpp, in µm a pixel."), _regions(regions, path, labels or {})
@@ -96,7 +99,7 @@ def _regions(source: File | Geometry | None, image: Path, labels: Mapping[str, s
         return [Region("1", "roi", source)]
     meanings = {}
     for name, kind in labels.items():
-        if not (meaning := "skip" if kind == "skip" else meaning_of(kind)):
+        if not (meaning := kind_named(kind)):
             raise CellularityError(f'labels gives "{name}" the unknown kind "{kind}". Try roi, exclude or skip.')
         meanings[name] = meaning
     return AnnotationFiles(Path(source), [image], meanings).regions_of(image)

@@ -60,3 +60,8 @@ _MEANINGS = {
 def meaning_of(name: str) -> str | None:
     """The key in `CONCEPTS` that this whole name stands for. "Tumour bed" is not "tumour"."""
     return _MEANINGS.get(_plain(name))
+
+
+def kind_named(name: str) -> str | None:
+    """What a user may say that one of their own class names means."""
+    return "skip" if name == "skip" else meaning_of(name)

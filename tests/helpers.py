@@ -22,6 +22,7 @@ from cytomine_cellularity.demo.standin.world import ANNOTATIONS
 from cytomine_cellularity.learning.model import load_model
 from cytomine_cellularity.server.connection import Connection, Credentials, Patience
 from cytomine_cellularity.slides.local import ArraySlide, open_slide
+from cytomine_cellularity.vocabulary import PROPOSALS, meaning_of
 from cytomine_cellularity.workflows.predict_project import predict_project
 from cytomine_cellularity.workflows.project import ProjectInputs
 from cytomine_cellularity.workflows.scan import Effort
@@ -145,10 +146,10 @@ class Project:
         self.connect(self.pathologist).post(f"domain/{item['class']}/{item['id']}/property.json", body)
 
     def layer(self, user=None):
-        """Without the suggested fields."""
+        """Without the suggested fields and proposed outlines."""
         found = self.world.all("UserAnnotation", "AlgoAnnotation", user=(user or self.world.manager)["id"])
-        suggested = {one["id"] for one in self.suggestions()}
-        return [one for one in found if one["id"] not in suggested]
+        proposals = {term["id"] for term in self.world.all("Term") if meaning_of(term["name"]) in PROPOSALS}
+        return [one for one in found if not proposals & one["_terms"].keys()]
 
     def suggestions(self):
         terms = {term["id"] for term in self.world.all("Term", name="Look here next")}

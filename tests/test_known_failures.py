@@ -20,7 +20,7 @@ from cytomine_cellularity.learning.model import SHIPPED, load_model
 from cytomine_cellularity.nuclei.segments import nuclei_from, shapes_of
 from cytomine_cellularity.reports import nuclei_file
 from cytomine_cellularity.slides.local import ArraySlide
-from cytomine_cellularity.slides.slide import Box
+from cytomine_cellularity.slides.slide import UNSCANNED, Box
 from cytomine_cellularity.vocabulary import PROPOSALS, meaning_of
 from cytomine_cellularity.workflows import scan
 from cytomine_cellularity.workflows.analyse import analyse
@@ -108,6 +108,15 @@ def test_04_an_image_without_a_pixel_size_fails_alone_until_it_is_given(tmp_path
     assert list(summary(tmp_path / "out").nuclei) == [rows.nuclei["sample"]] * 3
 
 
+def test_05_a_wrong_pixel_size_is_refused_or_flagged(tmp_path):
+    per_cm_as_inch = write_tiff(tmp_path / "a.tif", HE, resolutionunit="INCH")
+    assert "1.27 µm is outside" in run("predict", per_cm_as_inch, "--out", tmp_path, expect=1)
+    for mpp in (0.25, 1):
+        row, _ = predict(per_cm_as_inch, tmp_path, "--mpp", mpp)
+        assert (row.verdict, "pixel size" in row["flags"]) == ("not assessable", True)
+    assert predict(per_cm_as_inch, tmp_path, "--mpp", 0.5)[0].verdict == "adequate"
+
+
 def test_06_nothing_is_mirrored_on_the_way_to_the_server_or_back(make_project):
     rgb = glass(640, 384)
     rgb[:128, :256] = HE[:128, :256]  # at the top left, where the server's y is highest
@@ -149,7 +158,7 @@ def test_09_outlines_are_valid_going_out_and_repaired_coming_in(slide, untiled, 
     dumbbell = np.zeros((40, 40), np.int32)
     dumbbell[5:15, 5:15] = dumbbell[16:26, 16:26] = dumbbell[15, 15] = 1
     necked = nuclei_from(shapes_of(dumbbell), np.zeros((1, 1)), Box(0, 0, 40, 40))
-    written = nuclei_file.nuclei_batch(necked.centre, necked.outline, np.array(["benign"]), np.zeros(1), np.ones(1))
+    written = nuclei_file.nuclei_batch(necked.centre, necked.outline, np.array([b"benign"]), np.zeros(1), np.ones(1))
     assert shapely.is_valid([*shapely.from_wkb(written["geometry"].to_pylist()), *untiled[1].geometry]).all()
 
     row, _ = within(slide, tmp_path, Polygon([(0, 0), (400, 200), (400, 0), (0, 200)]))
@@ -168,11 +177,11 @@ def test_10_a_hole_leaves_both_the_count_and_the_area(slide, untiled, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
 def test_11_transparent_pixels_are_unscanned_and_not_black_tissue(tmp_path, suffix):
-    rgba, white = np.zeros((300, 900, 4), np.uint8), np.full((300, 900, 3), 255, np.uint8)
+    rgba, white = np.zeros((300, 900, 4), np.uint8), np.full((300, 900, 3), UNSCANNED, np.uint8)
     rgba[:, :500, :3], rgba[:, :500, 3], white[:, :500] = HE, 255, HE
     Image.fromarray(rgba).save(path := tmp_path / f"a{suffix}")
     row, found = predict(path, tmp_path / "out", "--mpp", 0.5)
-    assert (row.analysed_mm2, row.excluded_mm2) == (pytest.approx(500 * 300 * MM2_PER_PX, rel=0.04), 0)
+    assert [row.analysed_mm2, row.excluded_mm2] == pytest.approx(np.multiply([500, 400], 300 * MM2_PER_PX), rel=0.04)
     assert_same_nuclei(found, predict(write_tiff(tmp_path / "white.tif", white), tmp_path / "out")[1])
 
 
@@ -193,6 +202,26 @@ def test_13_noise_on_glass_gives_no_nuclei(tmp_path, rgb):
     assert (row.status, row.nuclei, row.analysed_mm2, len(table)) == ("ok", 0, 0, 0)
     assert row[["purity", "purity_area", "cellularity"]].isna().all()
     assert "No H&E-stained tissue" in row.message
+
+
+def test_14_a_strange_stain_is_not_assessable_until_it_is_taught(tmp_path):
+    image = write_tiff(tmp_path / "a.tif", HE[..., [2, 1, 1]].copy())
+    row, found = predict(image, tmp_path)
+    assert (row.verdict, row["flags"]) == ("not assessable", "unfamiliar tissue")
+    found.assign(image="a")[["image", "x", "y", "label"]].to_csv(labels := tmp_path / "labels.csv", index=False)
+    run("train", image, "--annotations", labels, "--out", tmp_path / "model.npz")
+    assert predict(image, tmp_path, "--model", tmp_path / "model.npz")[0].verdict != "not assessable"
+
+
+def test_15_a_pen_stroke_over_tissue_is_left_out_with_its_area(tmp_path):
+    rgb = tissue(900, 300).copy()
+    rgb[:, 350:550] = rgb[:, 350:550] * [0.15, 0.4, 0.85]
+    row, found = predict(write_tiff(tmp_path / "a.tif", rgb), tmp_path)
+    assert row.excluded_mm2 == pytest.approx((200 + 2 * 64) * 300 * MM2_PER_PX, rel=0.1)  # with its margins
+    assert not found.x.between(350, 550).any()
+    assert row.purity == pytest.approx(
+        predict(write_tiff(tmp_path / "b.tif", tissue(900, 300)), tmp_path)[0].purity, abs=0.05
+    )
 
 
 def test_16_classes_that_do_not_transfer_are_measured_and_retrained(tmp_path):

@@ -169,7 +169,7 @@ def test_an_upload_under_way_is_no_lesson(lab):
     lab.server.requests.clear()
     lab.server.fault = arrive_after_the_history_is_read
     nothing_to_learn(lab)
-    assert len(lab.layer()) == 100
+    assert len(lab.layer()) == len(late) > 0
 
 
 def test_checked_counts_from_when_it_was_drawn_or_given_its_term(lab):
@@ -199,7 +199,10 @@ def test_a_term_that_is_no_class_or_none_at_all_confirms_and_deletes_nothing(lab
     lab.draw(shapely.box(0, 0, 500, 300), "Checked")
     training = lab.train()
     assert (label_at(training.model, reviewed), label_at(training.model, stripped)) == (None, None)
-    assert training.notes == ['Annotations whose term "Macrophage" names no class (see --label): 1 left out.']
+    assert training.notes == [
+        'Annotations whose term "Macrophage" names no class (see --label): 1 left out.',
+        "The old model's calibration of purity is dropped.",
+    ]
     assert label_at(lab.train(labels={"macrophage": "stromal"}).model, reviewed) == "stromal"
 
 

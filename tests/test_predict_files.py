@@ -22,7 +22,7 @@ def test_the_files_agree_with_each_other(picture, tmp_path):
     assert row.status == "ok"
     assert 200 < row.nuclei == len(table) == row[CLASSES].sum() < 400
     assert row.analysed_mm2 == pytest.approx(0.25 * 0.15)
-    assert row.purity == row.purity_raw == pytest.approx(malignant.mean(), abs=1e-6)
+    assert row.purity_raw == pytest.approx(malignant.mean(), abs=1e-6)
     assert row.purity > 0.6  # the sample is a sheet of tumour
     assert row.purity_area == pytest.approx(table.area_um2[malignant].sum() / table.area_um2.sum(), abs=1e-5)
     cells = shapely.union_all(shapely.buffer(table.geometry[malignant].to_numpy(), 5.5 / 0.5))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -27,12 +29,12 @@ def field():
 
 
 def test_targets_turn_with_the_picture(field):
-    batch = draw_batch([field], np.ones(1), 20, np.random.default_rng(0))
+    batch = draw_batch([field], np.ones(1), 20, 1.0, np.random.default_rng(0))
     assert len(batch.xy) >= 15
     for crop, xy, radii in zip(batch.crop, batch.xy, batch.radii, strict=True):
         for margin_px, dark in ((-2.5, True), (3.5, False)):
             x, y = (xy + (radii[:, None] + margin_px) * ray_directions()).astype(int).clip(0, 159).T
-            assert ((batch.rgb[crop][y, x].mean(axis=1) < 128) == dark).all()
+            assert ((batch.plain[crop][y, x].mean(axis=1) < 128) == dark).all()
         assert batch.centre_map[crop][int(xy[1] / 2), int(xy[0] / 2)] > 0.85
 
 
@@ -45,21 +47,23 @@ def test_only_train_rows_are_read_and_whole_hospitals_set_aside(data):
     assert not {one.hospital for one in tcga if one.set_aside} & {one.hospital for one in tcga if not one.set_aside}
 
 
-def test_training_is_seeded_and_the_export_computes_the_same(torch, field, tmp_path):
+def test_training_is_seeded_and_the_export_computes_nearly_the_same(torch, field, tmp_path):
+    from cytomine_cellularity.pretraining.architecture import STUDENT
     from cytomine_cellularity.pretraining.export import export_graphs
     from cytomine_cellularity.pretraining.fit import Recipe, fit_network
 
-    first, second, resumed = (fit_network([field], Recipe(3, 7, batch=2), tmp_path / name) for name in "aba")
-    assert export_graphs(first) == export_graphs(second) == export_graphs(resumed)
+    recipe, rgb = Recipe(STUDENT, 3, 7, 2, 1.0), HE[:96, :160].copy()
+    first, second, resumed = (fit_network([field], recipe, tmp_path / name) for name in "aba")
+    assert export_graphs(first, [rgb]) == export_graphs(second, [rgb]) == export_graphs(resumed, [rgb])
     with pytest.raises(ValueError, match="other settings"):
-        fit_network([field], Recipe(3, 8, batch=2), tmp_path / "a")
+        fit_network([field], replace(recipe, seed=8), tmp_path / "a")
 
-    rgb, xy = HE[:96, :160].transpose(2, 0, 1)[None].copy(), np.float32([[1, 1], [77, 33], [159, 95]])
-    trunk, heads = Network(*export_graphs(first), threshold=0.3).sessions
-    centre_map, *maps = trunk.run(None, {"rgb": rgb})
+    xy = np.float32([[1, 1], [77, 33], [159, 95]])
+    trunk, heads = Network(*export_graphs(first, [rgb]), 0.3, 96).sessions
+    centre_map, *maps = trunk.run(None, {"quads": rgb.reshape(1, 96, -1, 12)})
     outputs = heads.run(None, {"xy": xy} | {f"map{index}": level for index, level in enumerate(maps)})
     with torch.no_grad():
-        logits, expected_maps = first.trunk(torch.tensor(rgb).float())
-        expected = first.heads(expected_maps, torch.zeros(3).long(), torch.tensor(xy))
+        logits, expected_maps = first.maps(torch.tensor(rgb[None]))
+        expected = first.heads(first.heads.sample(expected_maps, torch.zeros(3).long(), torch.tensor(xy)))
     for exported, original in zip([centre_map, *outputs], [logits[0].sigmoid(), *expected], strict=True):
-        assert exported == pytest.approx(original.numpy(), rel=1e-3, abs=1e-3)
+        assert np.abs(exported - original.numpy()).max() < 0.1 * np.ptp(original.numpy())

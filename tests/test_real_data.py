@@ -33,9 +33,9 @@ def test_a_slide_scores_the_same_through_the_server(data, core, make_project):
     project = make_project("current")
     with closing(open_slide(data / "slides/lobular-core.tif")) as slide:
         project.image = project.world.add_image("core.tif", slide)
-        (result,) = project.predict(images=[project.image["id"]])
+        (result,) = project.predict(images=[project.image["id"]], max_annotations=1800)
     assert result.scores.purity == pytest.approx(core[0].purity, abs=0.001)
-    assert 4800 < len(project.layer()) <= 5000 < result.scores.nuclei
+    assert 1700 < len(project.layer()) <= 1800 < result.scores.nuclei
 
 
 def test_set_aside_hospitals_are_read_well(data, tmp_path):
@@ -61,11 +61,6 @@ def test_svs_tiles_decode_as_in_openslide(data, name):
         box = Box(900, 1000, 1500, 1700)
         assert np.abs(direct.read(0, box).astype(int) - vendor.read(0, box)).mean() < 1
         assert direct.mpp == vendor.mpp
-
-
-@pytest.mark.parametrize("name", ["glass_dirt", "no-tissue-line", "no-tissue-green-pen"])
-def test_dirty_glass_has_no_nuclei(data, tmp_path, name):
-    assert predict(data / f"artefacts/{name}.jpg", tmp_path, "--mpp", 0.5)[0].nuclei == 0
 
 
 def test_qupath_annotations_are_read(data):

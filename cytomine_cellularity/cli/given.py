@@ -74,8 +74,8 @@ def criteria(given: Given) -> "Criteria":
 
 
 def effort(given: Given) -> "Effort":
-    from joblib import cpu_count  # unlike os.cpu_count, it heeds a container's limit
+    from ..workflows.scan import Effort, allowed_cores
 
-    from ..workflows.scan import Effort
-
-    return Effort(given["workers"] or cpu_count(), given["tile_size"])
+    # A cluster already runs an image on each of its threads.
+    scheduler = given.get("scheduler")
+    return Effort(given["workers"] or (1 if scheduler else allowed_cores()), given["tile_size"], scheduler=scheduler)

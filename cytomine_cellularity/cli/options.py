@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from ..vocabulary import meaning_of
+from .. import TILE_PX
+from ..vocabulary import kind_named
 
 _PROJECT = "/api/project/$currentProject$"
 _TERMS = f"{_PROJECT}/term.json"
@@ -48,7 +49,7 @@ def _share(given: object) -> float:
 
 def _label(text: str) -> tuple[str, str]:
     name, _, kind = text.rpartition("=")
-    meaning = "skip" if kind == "skip" else meaning_of(kind)
+    meaning = kind_named(kind)
     if not name.strip() or not meaning:
         raise ValueError(f'"{text}" is not like NAME=malignant, NAME=roi or NAME=skip')
     return name.strip().casefold(), meaning
@@ -68,7 +69,9 @@ def _drop_down(name: str, help: str, form: FormField) -> Option:
 
 
 FILES = click.Argument(["files"], metavar="[IMAGE]...", nargs=-1, type=click.Path(path_type=Path, readable=False))
-MANIFEST = Option("--manifest", "CSV with the column image, and any of mpp, patient and case.", type=_FILE)
+MANIFEST = Option(
+    "--manifest", "CSV or xlsx with the column image, and values such as mpp, patient and case.", type=_FILE
+)
 LABELS = Option(
     "--label labels",
     "What a class name means, as in IDC=malignant, Necrosis=exclude or Other=skip.",
@@ -83,7 +86,7 @@ EFFORT = [
         "--tile-size",
         "Side of a tile, in pixels at the model's scale.",
         type=click.IntRange(32, 4096),
-        default=1536,
+        default=TILE_PX,
         show_default=True,
     ),
 ]
@@ -186,7 +189,7 @@ CRITERIA = [
 ]
 REGIONS = Option(
     "--regions annotations",
-    "GeoJSON of the regions to analyse or exclude, or a folder of such files named after the images.",
+    "GeoJSON or XML of the regions to analyse or exclude, or a folder of such files named after the images.",
     type=click.Path(exists=True, path_type=Path),
 )
 MAX_ANNOTATIONS = Option(
@@ -194,7 +197,7 @@ MAX_ANNOTATIONS = Option(
     "Above this, whole fields spread over the regions are drawn. Scores always count every nucleus.",
     FormField("Most nuclei to draw on an image", "Number"),
     type=click.IntRange(0),
-    default=5000,
+    default=1800,
     show_default=True,
 )
 
@@ -212,7 +215,7 @@ TRAIN = [
 ]
 ANNOTATIONS = Option(
     "--annotations",
-    "GeoJSON, a folder of such files named after the images, or a CSV with image, x, y and label.",
+    "GeoJSON or XML, a folder of such files named after the images, or a table with image, x, y and label.",
     type=click.Path(exists=True, path_type=Path),
 )
 USERS = _drop_down(

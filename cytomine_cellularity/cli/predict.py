@@ -9,11 +9,12 @@ from . import options
 from .console import console
 from .given import connect, criteria, effort, is_on_server, local_images, project_inputs
 
+_SCHEDULER = options.Option("--scheduler", "Spread the images over this Dask cluster.", metavar="ADDRESS")
 _FILES = [options.FILES, options.MANIFEST, options.REGIONS, options.LABELS]
 _SERVER = [*options.CONNECTION, *options.IN_PROJECT, options.MAX_ANNOTATIONS]
 
 
-@click.command(params=[*options.PREDICT, *options.CRITERIA, *options.ANALYSIS, *_FILES, *_SERVER])
+@click.command(params=[*options.PREDICT, *options.CRITERIA, *options.ANALYSIS, _SCHEDULER, *_FILES, *_SERVER])
 def predict(**given: Any) -> None:
     """Find and classify nuclei, and measure purity and cellularity, in IMAGE files or in a Cytomine --project."""
     if given["geojson"] and not given["out"]:

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CellularityError
+from ..scores.verdict import counting_variance
 from .folds import make_folds
-from .model import calibrated
+from .model import UNMEASURED_ERROR, calibrated
 
 Key = TypeVar("Key")
 KINDS = ("cellularity", "purity")
@@ -107,6 +108,20 @@ def calibrate(areas: Sequence[ScoredArea], old_had_line: bool, patients: Mapping
     return Calibration(
         len(areas), line, folds.by, error(old_raw, old_had_line), raw_error, fitted_error if line else raw_error
     )
+
+
+def fit_purity(patients: NDArray[np.float64]) -> tuple[list[float] | None, float]:
+    """The line that corrects purity's bias, and the error that is left. A row is (counted, true, nuclei), held out.
+
+    The line starts at 0, or benign tissue would gain tumour. The error is that of each patient under the line from
+    the others, without the counting noise that an interval adds for itself.
+    """
+    if len(patients) < FEWEST_SCORED:
+        return None, UNMEASURED_ERROR
+    raw, truth, nuclei = patients.T
+    left = np.minimum(1, raw * (truth.sum() - truth) / (raw.sum() - raw)) - truth
+    variance = np.mean(left**2) - np.mean(list(map(counting_variance, raw, nuclei)))
+    return [round(float(truth.sum() / raw.sum()), 4), 0.0], round(math.sqrt(max(variance, 0)), 4)
 
 
 def _line(raw: NDArray[np.float64], score: NDArray[np.float64]) -> list[float] | None:

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from dataclasses import asdict, astuple, dataclass, fields, replace
+from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from .cascade import Cascade
 from .classifier import Classifier
 from .examples import Examples, Reference
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+UNMEASURED_ERROR = 0.2  # about what the published methods reach
 SHIPPED = Path(__file__).parent / "shipped.npz"
 
 # Both have `halo_px` and `threshold`. The `Scanner` knows how each finds nuclei.
@@ -39,6 +40,8 @@ class Model:
     two_class: bool  # its users only tell cancer from the rest, so it reports no more than that
     validation: dict[str, Any]
     origin: dict[str, Any]
+    patient_error: float = UNMEASURED_ERROR  # the standard deviation of purity's error over held-out patients
+    scale_probe: list[float] = field(default_factory=list)  # from a nucleus's features and a 1 to log2 of its zoom
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -78,6 +81,7 @@ class Model:
             "features_version": _features_version(self.method_name),
             "classes": CLASSES,
             "threshold": self.method.threshold,
+            "halo_px": self.method.halo_px,
         } | {key: getattr(self, key) for key in _HEADER_FIELDS}
         blobs = {"header": json.dumps(header).encode()} | self._graphs
         arrays: dict[str, Any] = {key: np.frombuffer(blob, np.uint8) for key, blob in blobs.items()}
@@ -87,7 +91,18 @@ class Model:
         return file.getvalue()
 
 
-_HEADER_FIELDS = ("title", "cell_margin_um", "calibration", "two_class", "validation", "origin")
+_HEADER_FIELDS = (
+    "title",
+    "cell_margin_um",
+    "calibration",
+    "two_class",
+    "validation",
+    "origin",
+    "patient_error",
+    "scale_probe",
+)
+# All files of format version 1 hold one network, and these are its figures.
+_VERSION_1_LACKS = {"format_version": FORMAT_VERSION, "halo_px": 128, "patient_error": 0.11, "scale_probe": []}
 _PARTS: dict[str, Any] = {"classifier": Classifier, "reference": Reference, "examples": Examples}
 
 
@@ -106,13 +121,14 @@ def parse_model(content: bytes, source: str) -> Model:
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
             header = json.loads(archive["header"].tobytes())
+            header |= _VERSION_1_LACKS if header["format_version"] == 1 else {}
             _check_versions(header, source)
             threshold, parts = float(header["threshold"]), _PARTS
             if header["method"] in PUBLISHED:
                 method: Method = replace(published_method(header["method"]), threshold=threshold)
                 parts = parts | {"classifier": Cascade}
             else:
-                method = Network(archive["trunk"].tobytes(), archive["heads"].tobytes(), threshold)
+                method = Network(archive["trunk"].tobytes(), archive["heads"].tobytes(), threshold, header["halo_px"])
             model = Model(
                 method=method,
                 **{

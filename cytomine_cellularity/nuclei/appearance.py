@@ -8,9 +8,14 @@ from ..slides.slide import Rgb
 from .peaks import RAYS, ray_directions
 
 APPEARANCE_FEATURES = 15
+STAIN_FEATURES = slice(-APPEARANCE_FEATURES, -3)  # where they come last in a row
 _INNER_RINGS = (0.25, 0.6)  # of the radius
 _CYTOPLASM_PX = 4.0  # beyond the outline
 DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
+_MOST_ROWS = 32_000  # that OpenCV remaps at once
+# From each point's three densities to their means inside the nucleus, then around it.
+_AVERAGING = np.kron(np.repeat([[0.5, 0], [0.5, 0], [0, 1]], RAYS, axis=0) / RAYS, np.eye(3)).astype(np.float32)
+_WAVES = np.fft.rfft(np.eye(RAYS, dtype=np.float32))[:, 1:4]
 
 
 def appearance(rgb: Rgb, centre: NDArray[np.float64], radii: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -19,10 +24,13 @@ def appearance(rgb: Rgb, centre: NDArray[np.float64], radii: NDArray[np.float32]
         return np.empty((0, APPEARANCE_FEATURES), np.float32)
     reach = np.hstack([*(radii * share for share in _INNER_RINGS), radii + _CYTOPLASM_PX])
     directions = np.tile(ray_directions(), (len(_INNER_RINGS) + 1, 1)).astype(np.float32)
-    points = (centre.astype(np.float32) - 0.5)[:, None] + reach[..., None] * directions
-    columns, rows = (points[..., axis].round().astype(np.intp).clip(0, rgb.shape[1 - axis] - 1) for axis in (0, 1))
-    # (channel, nucleus, point), so that the statistics run along memory.
-    density = np.array(cv2.split(cv2.LUT(rgb.reshape(-1, 3).take(rows * rgb.shape[1] + columns, axis=0), DENSITY)))
-    inside, around = density[..., :-RAYS], density[..., -RAYS:]
-    harmonics = np.abs(np.fft.rfft(np.log(radii))[:, 1:4]).T / RAYS
-    return np.vstack([inside.mean(2), inside.std(2), around.mean(2), around.std(2), harmonics]).T.astype(np.float32)
+    x, y = (centre[:, axis, None].astype(np.float32) - 0.5 + reach * directions[:, axis] for axis in (0, 1))
+    parts = [
+        cv2.remap(rgb, x[rows], y[rows], cv2.INTER_NEAREST, borderMode=cv2.BORDER_REPLICATE)
+        for rows in (np.s_[start : start + _MOST_ROWS] for start in range(0, len(x), _MOST_ROWS))
+    ]
+    density = cv2.LUT(np.vstack(parts).reshape(len(x), -1), DENSITY)
+    mean, square = density @ _AVERAGING, density**2 @ _AVERAGING
+    spread = np.sqrt(np.maximum(square - mean**2, 0))
+    harmonics = np.abs(np.log(radii) @ _WAVES) / RAYS
+    return np.hstack([mean[:, :3], spread[:, :3], mean[:, 3:], spread[:, 3:], harmonics], dtype=np.float32)

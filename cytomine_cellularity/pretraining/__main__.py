@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -11,12 +11,14 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from .. import __version__
-from ..learning.classifier import Classifier
 from ..learning.model import SHIPPED
+from .architecture import STUDENT
 from .assemble import assemble_model
-from .datasets import SET_ASIDE_HOSPITALS, SET_ASIDE_PATIENTS, SET_SHARES, read_fields
-from .export import export_graphs
+from .datasets import SET_ASIDE_HOSPITALS, SET_ASIDE_PATIENTS, SET_SHARES, read_fields, read_unlabelled
 from .fit import Recipe, fit_network
+
+_TEACHERS: list[Recipe] = []
+_STUDENT = Recipe(STUDENT, 18000, 0, 16, 1.0)
 
 
 @click.command(context_settings={"show_default": True})
@@ -24,29 +26,42 @@ from .fit import Recipe, fit_network
 @click.option(
     "--out", type=click.Path(dir_okay=False, path_type=Path), default=SHIPPED, show_default="the shipped model"
 )
-@click.option("--checkpoint", type=click.Path(dir_okay=False, path_type=Path), default="build/pretraining.pt")
-@click.option("--steps", type=click.IntRange(1), default=16000)
-@click.option("--seed", type=click.IntRange(0), default=0)
+@click.option("--checkpoints", type=click.Path(file_okay=False, path_type=Path), default="build/pretraining")
+@click.option("--teachers", type=click.IntRange(0, len(_TEACHERS)), default=len(_TEACHERS))
+@click.option("--steps", type=click.IntRange(1), help="For every network, in place of its own number.")
+@click.option("--batch", type=click.IntRange(1), help="Crops a step, likewise.")
+@click.option(
+    "--loaders", type=click.IntRange(0), default=0, help="Processes that prepare crops. A GPU needs about 12."
+)
 @click.option("--threads", type=click.IntRange(1), default=1, help="Another number rounds differently.")
-def main(data: Path, out: Path, checkpoint: Path, steps: int, seed: int, threads: int) -> None:
-    """Train on the `train` rows of the labelled sets in DATA. A run continues from its checkpoint."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+def main(data: Path, out: Path, checkpoints: Path, teachers: int, loaders: int, threads: int, **changes: int) -> None:
+    """Train on the `train` rows of the labelled sets in DATA. A run continues from its checkpoints."""
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger(__package__).setLevel(logging.INFO)
     cv2.setNumThreads(0)
     threadpool_limits(threads)
     torch.set_num_threads(threads)
-    checkpoint.parent.mkdir(parents=True, exist_ok=True)
+    checkpoints.mkdir(parents=True, exist_ok=True)
 
-    fields, recipe = read_fields(data), Recipe(steps, seed)
-    network = fit_network([field for field in fields if not field.set_aside], recipe, checkpoint)
-    head = Classifier(network.classes.weight.detach().numpy().T, network.classes.bias.detach().numpy())
-    origin = asdict(recipe) | {
+    fields = read_fields(data)
+    labelled = [field for field in fields if not field.set_aside]
+    student, *recipes = (
+        replace(recipe, steps=changes["steps"] or recipe.steps, batch=changes["batch"] or recipe.batch)
+        for recipe in (_STUDENT, *_TEACHERS[:teachers])
+    )
+    ensemble = [fit_network(labelled, one, checkpoints / f"teacher-{one.seed}.pt", (), loaders) for one in recipes]
+    lessons = labelled + (read_unlabelled(data) if ensemble else [])
+    network = fit_network(lessons, student, checkpoints / "student.pt", ensemble, loaders)
+    origin = asdict(student) | {
+        "teachers": list(map(asdict, recipes)),
         "version": __version__,
         "datasets": list(SET_SHARES),
         "set_aside": sorted(SET_ASIDE_HOSPITALS) + sorted(SET_ASIDE_PATIENTS),
     }
-    model = assemble_model(export_graphs(network), head, fields, origin)
+    model = assemble_model(network.cpu(), fields, origin)
     out.write_bytes(model.to_bytes())
-    click.echo(json.dumps({"model": model.name, "threshold": model.method.threshold} | model.validation, indent=1))
+    summary = {"model": model.name, "threshold": model.method.threshold, "patient_error": model.patient_error}
+    click.echo(json.dumps(summary | model.calibration | model.validation, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The network: a trunk that maps nucleus centres, and heads that run only at those centres."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,16 +9,30 @@ from torch.nn import functional
 from ..nuclei.classes import CLASSES
 from ..nuclei.peaks import RAYS
 
-# Channels are multiples of 8, which is what ONNX Runtime's AVX2 convolutions work in.
-WIDTHS = (24, 32, 48, 64)
-STRIDES_PX = (4, 8, 16, 32)
-EMBEDDING = 64
-_MEAN_LEVEL = 153.0
+STRIDES_PX = (4, 8, 16, 16)
+HALO_PX = 96  # the student sees no further
+MEAN_LEVEL = 153.0
 _RING_PX = 5.0
 
 
+@dataclass(frozen=True)
+class Size:
+    """Channels are multiples of 16, which is what ONNX Runtime's 8-bit convolutions work in."""
+
+    stem: int
+    widths: tuple[int, int, int]  # at strides 4, 8 and 16
+    depths: tuple[int, int, int, int]  # further layers at each, and for the context
+    hidden: int
+    embedding: int
+    large: bool = False  # with overlapping patches and shortcuts, which cost too much on a CPU
+
+
+STUDENT = Size(32, (16, 48, 64), (0, 1, 1, 2), 128, 64)
+TEACHER = Size(96, (64, 128, 160), (2, 3, 2, 4), 256, 128, large=True)
+
+
 def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, size, stride, (size - 1) // 2, bias=False)
+    convolution = nn.Conv2d(inputs, outputs, size, stride, (size - stride + 1) // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
@@ -30,35 +46,40 @@ class _Residual(nn.Module):
 
 
 class Trunk(nn.Module):
-    """A U-Net. The centre map sees no further than a tile's halo, so tiles agree on the nuclei at their seam.
+    """A U-Net. The deepest layers inform only the class, so tiles agree on the nuclei at their seam."""
 
-    The deepest level sees further, and informs only the class.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
-        fine, middle, coarse, context = WIDTHS
-        self.fine = nn.Sequential(_convolution(3, 8, 4, 2), _convolution(8, fine, 3, 2), _Residual(fine))
-        self.middle = nn.Sequential(_convolution(fine, middle, 3, 2), _Residual(middle), _Residual(middle))
-        self.coarse = nn.Sequential(_convolution(middle, coarse, 3, 2), _Residual(coarse))
-        self.context = nn.Sequential(
-            _Residual(coarse), _convolution(coarse, context, 3, 2), _Residual(context), _Residual(context)
+
+        def layers(width: int, depth: int) -> list[nn.Module]:
+            return [_Residual(width) if size.large else _convolution(width, width) for _ in range(depth)]
+
+        (fine, middle, coarse), depths, self._large = size.widths, size.depths, size.large
+        self.stem = _convolution(3, size.stem, 8 if size.large else 4, 4)
+        self.fine = nn.Sequential(_convolution(size.stem, fine), *layers(fine, depths[0]))
+        self.middle = nn.Sequential(
+            _convolution(size.stem + fine * size.large, middle, 3, 2), *layers(middle, depths[1])
         )
+        self.coarse = nn.Sequential(_convolution(middle, coarse, 3, 2), *layers(coarse, depths[2]))
+        self.context = nn.Sequential(*layers(coarse, depths[3]))
         self.from_coarse, self.up_middle = _convolution(coarse, middle, 1), _convolution(middle, middle)
         self.from_middle, self.up_fine = _convolution(middle, fine, 1), _convolution(fine, fine)
         # Four outputs a cell give a centre map at stride 2 without any costly layer at that stride.
-        self.centres = nn.Conv2d(fine, 4, 3, padding=1)
+        self.centres = nn.Conv2d(fine, 4, 1)
         nn.init.constant_(self.centres.get_parameter("bias"), -3.0)
 
     def forward(self, rgb: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """From (crop, channel, row, column) levels of 0-255 to centre logits and channel-last feature maps."""
-        fine = self.fine(rgb - _MEAN_LEVEL)
-        middle = self.middle(fine)
+        """From (crop, row, column, channel) levels of 0-255 to centre logits and channel-last feature maps."""
+        logits, maps = self.from_patches(self.stem(rgb.permute(0, 3, 1, 2) - MEAN_LEVEL))
+        return functional.pixel_shuffle(logits, 2)[:, 0].float(), maps
+
+    def from_patches(self, patches: Tensor) -> tuple[Tensor, list[Tensor]]:
+        fine = self.fine(patches)
+        middle = self.middle(torch.cat([patches, fine], 1) if self._large else patches)
         coarse = self.coarse(middle)
         middle = self.up_middle(middle + functional.interpolate(self.from_coarse(coarse), scale_factor=2.0))
         fine = self.up_fine(fine + functional.interpolate(self.from_middle(middle), scale_factor=2.0))
-        maps = [level.permute(0, 2, 3, 1) for level in (fine, middle, coarse, self.context(coarse))]
-        return functional.pixel_shuffle(self.centres(fine), 2)[:, 0], maps
+        return self.centres(fine), [level.permute(0, 2, 3, 1) for level in (fine, middle, coarse, self.context(coarse))]
 
 
 def _sample(features: Tensor, stride_px: int, crop: Tensor, xy: Tensor) -> Tensor:
@@ -67,12 +88,12 @@ def _sample(features: Tensor, stride_px: int, crop: Tensor, xy: Tensor) -> Tenso
     position = xy / stride_px - 0.5
     corner = position.floor()
     weights = torch.stack([1 - (position - corner), position - corner], -1)
-    cells = corner.long()[..., None] + torch.arange(2)
+    cells = corner.long()[..., None] + torch.arange(2, device=xy.device)
     columns, rows = cells[:, :, 0].clamp(0, width - 1), cells[:, :, 1].clamp(0, height - 1)
     index = (crop[:, None, None, None] * height + rows[..., None]) * width + columns[:, :, None]
     weight = (weights[:, :, 1, :, None] * weights[:, :, 0, None, :]).reshape(-1, 1, 4)
     corners = features.reshape(-1, channels).index_select(0, index.reshape(-1)).reshape(-1, 4, channels)
-    return (weight @ corners).reshape(-1, xy.shape[1] * channels)
+    return (weight @ corners.float()).reshape(-1, xy.shape[1] * channels)
 
 
 class Heads(nn.Module):
@@ -80,23 +101,36 @@ class Heads(nn.Module):
 
     ring: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
         self.register_buffer("ring", _RING_PX * torch.tensor([[0.0, 0], [1, 0], [0, 1], [-1, 0], [0, -1]]))
-        self.near = len(self.ring) * WIDTHS[0] + WIDTHS[1]
-        self.outline = nn.Sequential(nn.Linear(self.near, 128), nn.ReLU(), nn.Linear(128, 2 + RAYS))
-        self.embed = nn.Sequential(nn.Dropout(0.1), nn.Linear(self.near + sum(WIDTHS[2:]), EMBEDDING), nn.ReLU())
+        self.near = len(self.ring) * size.widths[0] + size.widths[1]
+        self.outline = nn.Sequential(nn.Linear(self.near, size.hidden), nn.ReLU(), nn.Linear(size.hidden, 2 + RAYS))
+        self.embed = nn.Sequential(
+            nn.Dropout(0.2 * size.large), nn.Linear(self.near + 2 * size.widths[2], size.embedding), nn.ReLU()
+        )
 
-    def forward(self, maps: list[Tensor], crop: Tensor, xy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def sample(self, maps: list[Tensor], crop: Tensor, xy: Tensor) -> list[Tensor]:
         points = [xy[:, None] + self.ring] + [xy[:, None]] * (len(maps) - 1)
-        levels = zip(maps, STRIDES_PX, points, strict=True)
-        features = torch.cat([_sample(level, stride, crop, at) for level, stride, at in levels], 1)
+        return [_sample(level, stride, crop, at) for level, stride, at in zip(maps, STRIDES_PX, points, strict=True)]
+
+    def forward(self, samples: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        features = torch.cat(samples, 1)
         outline = self.outline(features[:, : self.near])
         return outline[:, :2], outline[:, 2:] + 2, self.embed(features)
 
 
 class Network(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
-        self.trunk, self.heads = Trunk(), Heads()
-        self.classes = nn.Linear(EMBEDDING, len(CLASSES))
+        self.trunk, self.heads = Trunk(size), Heads(size)
+        self.classes = nn.Linear(size.embedding, len(CLASSES))
+
+    def maps(self, rgb: Tensor) -> tuple[Tensor, list[Tensor]]:
+        with torch.autocast("cuda", torch.bfloat16, enabled=rgb.is_cuda):
+            return self.trunk(rgb.float())  # type: ignore[no-any-return]
+
+    def at(self, maps: list[Tensor], crop: Tensor, xy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The shift, log radii and class scores at these positions."""
+        shift, log_radii, embedding = self.heads(self.heads.sample(maps, crop, xy))
+        return shift, log_radii, self.classes(embedding)

@@ -1,13 +1,15 @@
 """From a trained network to the model file: its threshold, classifier, reference sample and figures."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.linear_model import Ridge
 
+from ..learning.calibration import fit_purity
 from ..learning.classifier import Classifier, fit_classifier
 from ..learning.examples import Examples, Reference, is_right
 from ..learning.matching import match
@@ -19,12 +21,18 @@ from ..nuclei.table import Nuclei
 from ..slides.grid import BLOCK_PX, Grid
 from ..slides.local import ArraySlide
 from ..slides.slide import Box
+from . import architecture
+from .crops import draw_batch, sampling_odds
 from .datasets import Field
+from .export import export_graphs
 
 CELL_MARGIN_UM = 5.5
 _THRESHOLDS = np.arange(20, 46) / 100
 _EPITHELIAL = [MALIGNANT, BENIGN]
 _DIAGNOSIS_WEIGHT = 0.4  # a field's diagnosis is a weaker label than a nucleus's own
+_RANGE_CROPS = 64
+_PROBE_ZOOMS, _PROBE_FIELDS, _PROBE_SIDE_PX = (0.5, 1.0, 2.0), 3, 400
+_FEWEST_FOR_A_PURITY = 50
 _INVERSE_PENALTY = 0.01
 _REFERENCE_SIZES = {False: 8000, True: 5000}  # from the training patients, and from the set-aside ones
 
@@ -40,9 +48,12 @@ class _Found:
     labelled: int
 
 
-def assemble_model(graphs: tuple[bytes, bytes], head: Classifier, fields: list[Field], origin: dict[str, Any]) -> Model:
-    """`head` is the network's own last layer. It only shares out the labels that allow several classes."""
-    eager = Network(*graphs, threshold=float(_THRESHOLDS[0]))
+def assemble_model(trained: architecture.Network, fields: list[Field], origin: dict[str, Any]) -> Model:
+    learned_from, rng = [field for field in fields if not field.set_aside], np.random.default_rng(origin["seed"])
+    crops = draw_batch(learned_from, sampling_odds(learned_from), _RANGE_CROPS, 1.0, rng).rgb
+    eager = Network(*export_graphs(trained, list(crops)), float(_THRESHOLDS[0]), architecture.HALO_PX)
+    # The network's own last layer only shares out the labels that allow several classes.
+    head = Classifier(trained.classes.weight.detach().numpy().T, trained.classes.bias.detach().numpy())
     candidates = [(field, nuclei_of(eager, field)) for field in fields]
     held_out = [(field, nuclei) for field, nuclei in candidates if field.set_aside and not field.diagnosis]
     mean_f1 = [np.mean(list(_detection([_label(*pair, at) for pair in held_out]).values())) for at in _THRESHOLDS]
@@ -52,13 +63,16 @@ def assemble_model(graphs: tuple[bytes, bytes], head: Classifier, fields: list[F
     classifier = _fit([one for one in found if not one.field.set_aside], head)
     checked = [one for one in found if one.field.set_aside]
     figures = _detection([one for one in checked if not one.field.diagnosis]) | _classification(checked, classifier)
+    network, (line, patient_error) = replace(eager, threshold=threshold), fit_purity(_purities(checked, classifier))
     return Model(
         title="network",
-        method=Network(*graphs, threshold),
+        method=network,
         classifier=classifier,
         cell_margin_um=CELL_MARGIN_UM,
-        calibration={},
-        reference=_reference(found, np.random.default_rng(origin["seed"])),
+        calibration={"purity": line} if line else {},
+        patient_error=patient_error,
+        scale_probe=_scale_probe(network, learned_from),
+        reference=_reference(found, rng),
         examples=Examples.none(len(classifier.weights)),
         two_class=False,
         validation={name: round(float(value), 3) for name, value in sorted(figures.items())},
@@ -66,18 +80,22 @@ def assemble_model(graphs: tuple[bytes, bytes], head: Classifier, fields: list[F
     )
 
 
-def nuclei_of(network: Network, field: Field) -> Nuclei:
-    grid = Grid(ArraySlide(field.rgb), (MPP, MPP), MPP)
+def nuclei_of(network: Network, field: Field, zoom: float = 1.0) -> Nuclei:
+    grid = Grid(ArraySlide(field.rgb), (MPP * zoom, MPP * zoom), MPP)
     window = Box(0, 0, *(np.ceil(grid.size / BLOCK_PX) * BLOCK_PX).astype(int).tolist()).grown(network.halo_px)
     return network.find_nuclei(grid.read(window), window, grid.size)
 
 
-def _label(field: Field, candidates: Nuclei, threshold: float) -> _Found:
-    def in_box(xy: NDArray[np.float64]) -> NDArray[np.bool_]:
-        return np.asarray(((xy >= field.labelled_box[:2]) & (xy <= field.labelled_box[2:])).all(axis=1))
+def _in_box(field: Field, xy: NDArray[np.float64]) -> NDArray[np.bool_]:
+    return np.asarray(((xy >= field.labelled_box[:2]) & (xy <= field.labelled_box[2:])).all(axis=1))
 
+
+def _label(field: Field, candidates: Nuclei, threshold: float) -> _Found:
     strong = candidates.features[:, HEIGHT_FEATURE] > threshold
-    nuclei, truth = candidates[strong & (in_box(candidates.centre) | bool(field.diagnosis))], in_box(field.xy)
+    nuclei, truth = (
+        candidates[strong & (_in_box(field, candidates.centre) | bool(field.diagnosis))],
+        _in_box(field, field.xy),
+    )
     rows, labels = match(nuclei.centre * MPP, field.xy[truth] * MPP)
     allowed = np.ones((len(nuclei), len(CLASSES)), bool)
     allowed[rows] = field.allowed[truth][labels]
@@ -130,6 +148,33 @@ def _reference(found: Sequence[_Found], rng: np.random.Generator) -> Reference:
             Reference(features.astype(np.float16), allowed, dataset, patient, np.full(len(weight), set_aside))[rows]
         )
     return Reference.joined(parts)
+
+
+def _purities(found: Sequence[_Found], classifier: Classifier) -> NDArray[np.float64]:
+    """Each patient's counted and labelled purity, and nuclei. In a tumour, the label epithelial is malignant."""
+    sums: defaultdict[tuple[str, str], NDArray[np.int64]] = defaultdict(lambda: np.zeros(4, np.int64))
+    for one in found:
+        called = classifier.calls(one.features) == MALIGNANT
+        known = one.field.allowed[_in_box(one.field, one.field.xy) & ~one.field.allowed.all(axis=1), MALIGNANT]
+        known = np.zeros(len(called), bool) if one.field.diagnosis == "benign" else known
+        sums[one.field.dataset, one.field.patient] += [called.sum(), len(called), known.sum(), len(known)] * np.array(
+            len(known) > 0
+        )
+    counts = np.array([row for row in sums.values() if row[[1, 3]].min() >= _FEWEST_FOR_A_PURITY]).reshape(-1, 4)
+    return np.column_stack([counts[:, ::2] / counts[:, 1::2], counts[:, 1]])
+
+
+def _scale_probe(network: Network, fields: Sequence[Field]) -> list[float]:
+    """Weights and an offset that give log2 of the zoom from a nucleus's features, learned from wrong pixel sizes."""
+    taken, rows, zooms = Counter[str](), [], []
+    for field in fields:
+        taken[field.patient] += 1
+        for zoom in _PROBE_ZOOMS if taken[field.patient] <= _PROBE_FIELDS else ():
+            side = int(_PROBE_SIDE_PX / max(zoom, 1))
+            rows.append(nuclei_of(network, replace(field, rgb=field.rgb[:side, :side]), zoom).features)
+            zooms += [zoom] * len(rows[-1])
+    ridge = Ridge().fit(np.vstack(rows), np.log2(zooms))
+    return [round(float(weight), 6) for weight in (*ridge.coef_, ridge.intercept_)]
 
 
 def _by_dataset(found: Sequence[_Found]) -> dict[str, list[_Found]]:

@@ -1,5 +1,6 @@
 """Reads the labelled sets, at the network's scale."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,15 @@ from PIL import Image
 from ..nuclei.classes import allowed_classes
 from ..nuclei.network import MPP
 from ..nuclei.peaks import ray_directions
+from ..slides.grid import Grid
+from ..slides.local import open_slide
+from ..slides.slide import Box, checked_pixel_size
 
 FINE_RAYS = 64  # more than the network predicts, so that a crop can turn by small steps
 
+UNLABELLED = "slides"  # whole slides, from which only a student can learn
 # The share of training crops that each set provides.
-SET_SHARES = {"nucls": 0.46, "brca_m2c": 0.32, "tnbc": 0.10, "ucsb": 0.12}
+SET_SHARES = {"nucls": 0.46, "brca_m2c": 0.32, "tnbc": 0.10, "ucsb": 0.12, UNLABELLED: 0.08}
 
 # Never trained on. tnbc and ucsb come from one hospital each, so they give up a patient or an array instead.
 SET_ASIDE_HOSPITALS = frozenset({"OL", "S3", "WT", "XX"})
@@ -26,6 +31,8 @@ SET_ASIDE_PATIENTS = frozenset({"TNBC-05", "ytma49_072303"})
 _BOX_WEIGHT = 0.1  # an ellipse in a box is only a rough outline
 _BOX_TO_RADIUS = 0.46
 _LONGEST_RAY_UM = 22.0
+_SQUARE_PX, _PALEST_SQUARE = 256, 190
+_NO_NUCLEI = np.empty((0, 2)), allowed_classes([]), np.empty((0, FINE_RAYS)), np.empty(0)
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Field:
 
 def read_fields(data: Path, split: str = "train") -> list[Field]:
     fields = []
-    for dataset in SET_SHARES:
+    for dataset in [name for name in SET_SHARES if name != UNLABELLED]:
         folder = data / dataset
         images = pd.read_csv(folder / "images.csv")
         images = images[images["split"] == split]
@@ -58,6 +65,21 @@ def read_fields(data: Path, split: str = "train") -> list[Field]:
         nuclei = pd.DataFrame(columns=columns) if "diagnosis" in images else pd.read_csv(folder / "nuclei.csv")
         by_image = dict(list(nuclei.groupby("image")))
         fields += [_read_field(folder, row, by_image.get(row.image, nuclei[:0])) for row in images.itertuples()]
+    return fields
+
+
+def read_unlabelled(data: Path) -> list[Field]:
+    """The squares of each slide that are mostly tissue."""
+    fields = []
+    for path in sorted((data / UNLABELLED).glob("*")):
+        with closing(open_slide(path)) as slide:
+            grid = Grid(slide, checked_pixel_size(slide, None, "Leave the slide out."), MPP)
+            whole = Box(0, 0, *(grid.size // _SQUARE_PX * _SQUARE_PX).astype(int).tolist())
+            fields += [
+                Field(UNLABELLED, path.stem, "", rgb, np.zeros(4), "", *_NO_NUCLEI)
+                for rgb in map(grid.read, whole.split(_SQUARE_PX))
+                if rgb[..., 1].mean() < _PALEST_SQUARE
+            ]
     return fields
 
 

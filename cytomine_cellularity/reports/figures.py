@@ -14,7 +14,7 @@ from ..slides.slide import Box, Rgb, resized
 from ..vocabulary import CONCEPTS
 
 MARGIN_PX = 12
-_SIDE_RANGE_PX = (560, 1400)
+_SIDE_RANGE_PX = (560, 1120)
 _NARROWEST_PAGE_PX, _FOOTER_PX, _LEGEND_ROW_PX = 760, 108, 40
 _BAR_LENGTHS_UM = (10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000)
 # Multiplied into the grey tissue, like a stain: none at 0, then yellow, orange and dark red.

@@ -1,6 +1,7 @@
 """The table of all nuclei as GeoParquet, written and read a batch at a time, and its copy for QuPath."""
 
 import json
+import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -40,24 +41,27 @@ _SCHEMA = pa.schema(
 def nuclei_batch(
     centre: NDArray[np.float64],
     outline: NDArray[np.float64],
-    labels: NDArray[np.object_],
+    labels: NDArray[np.bytes_],
     p_malignant: NDArray[np.float32],
     area_um2: NDArray[np.float64],
 ) -> pa.RecordBatch:
-    polygons = shapely.polygons(np.rint(outline * _STEPS_PER_PX) / _STEPS_PER_PX)
-    columns = [centre[:, 0], centre[:, 1], [label.encode() for label in labels], p_malignant, area_um2]
-    return pa.RecordBatch.from_arrays(
-        list(map(_array, [*columns, shapely.to_wkb(polygons)], _SCHEMA.types)), schema=_SCHEMA
-    )
-
-
-def _array(values: Any, kind: pa.DataType) -> pa.Array:
-    """Like `pa.array`, which imports pandas: a third of a small picture's time, with every worker waiting."""
-    if pa.types.is_floating(kind):
-        buffers: list[Any] = [np.ascontiguousarray(values, f"f{kind.byte_width}")]
-    else:
-        buffers = [np.cumsum([0, *map(len, values)], dtype=np.int32), b"".join(values)]
-    return pa.Array.from_buffers(kind, len(values), [None, *map(pa.py_buffer, buffers)])
+    """Made from buffers, since `pa.array` imports pandas: a third of a small picture's time."""
+    ring = np.rint(np.hstack([outline, outline[:, :1]]) * _STEPS_PER_PX) / _STEPS_PER_PX
+    # WKB, which GEOS would take five times as long to write: little-endian, a polygon, one ring, its points.
+    wkb = np.zeros(len(ring), [("head", "u1", 13), ("ring", "<f8", ring.shape[1:])])
+    wkb["head"], wkb["ring"] = tuple(struct.pack("<BIII", 1, 3, 1, ring.shape[1])), ring
+    letters = labels.view(np.uint8)
+    buffers: list[list[NDArray[Any]]] = [
+        *([np.ascontiguousarray(centre[:, axis])] for axis in (0, 1)),
+        [np.append(0, np.strings.str_len(labels).cumsum()).astype(np.int32), letters[letters > 0]],
+        *([values.astype(np.float32)] for values in (p_malignant, area_um2)),
+        [np.arange(len(wkb) + 1, dtype=np.int32) * wkb.itemsize, wkb.view(np.uint8)],
+    ]
+    columns = [
+        pa.Array.from_buffers(kind, len(wkb), [None, *map(pa.py_buffer, parts)])
+        for kind, parts in zip(_SCHEMA.types, buffers, strict=True)
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=_SCHEMA)
 
 
 class NucleiWriter:
@@ -83,17 +87,24 @@ class NucleiWriter:
 
 def read_centres(path: Path) -> NDArray[np.float64]:
     with pq.ParquetFile(path) as file:
-        return np.column_stack([column.to_numpy() for column in file.read(["x", "y"]).columns])
+        # Not with `to_numpy`, which imports pandas.
+        parts = [
+            np.column_stack(list(map(np.from_dlpack, one.columns))) for one in file.iter_batches(columns=["x", "y"])
+        ]
+    return np.vstack([np.empty((0, 2)), *parts])
 
 
 def read_outlines(path: Path, chosen: NDArray[np.bool_]) -> tuple[list[str], NDArray[np.object_]]:
     """The labels and outlines of the chosen rows."""
-    start, labels, outlines = 0, [], []
-    for batch in _read_batches(path):
-        rows = batch.filter(chosen[start : start + len(batch)])
-        start += len(batch)
-        labels += rows["label"].to_pylist()
-        outlines += rows["geometry"].to_pylist()
+    start, labels, outlines = 0, list[str](), list[bytes]()
+    with pq.ParquetFile(path) as file:
+        for group in range(file.num_row_groups):
+            end = start + file.metadata.row_group(group).num_rows
+            if rows := np.flatnonzero(chosen[start:end]).tolist():
+                label, geometry = file.read_row_group(group, ["label", "geometry"]).columns
+                labels += [label[row].as_py() for row in rows]
+                outlines += [geometry[row].as_py() for row in rows]
+            start = end
     return labels, shapely.from_wkb(np.array(outlines, object))
 
 

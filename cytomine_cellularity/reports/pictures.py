@@ -20,7 +20,7 @@ from .nuclei_file import read_centres, read_outlines
 
 _SMOOTHING_UM = 30.0
 _DRAWN_OUTLINES = ("proposed bed", "tumour hot spot", "dissect here")
-_HATCH_RGB, _HATCH_PX = (20, 60, 110), 7
+_HATCH_RGB, _HATCH_PX = (20, 60, 110), 12
 _CLOSE_UPS, _CLOSE_UP_BLOCKS = 4, 6
 _PREVIEW_PX, _TALLEST_PANEL_PX, _GAP_PX = 1200, 420, 8
 
@@ -56,8 +56,8 @@ def _tinted(plain: Rgb, zoom: float, scope: Scope, density: Density, grid: Grid)
     for shape in scope.artefacts.values():
         rows, columns = np.nonzero(coverage(shape, zoom, plain.shape))
         phase = (rows + columns) % _HATCH_PX
-        picture[rows[phase < 2], columns[phase < 2]] = _HATCH_RGB
-        picture[rows[phase == 2], columns[phase == 2]] = 255  # so that it shows on dark ink too
+        picture[rows[phase < 3], columns[phase < 3]] = _HATCH_RGB
+        picture[rows[phase > 8], columns[phase > 8]] = 255  # so that it shows on dark ink too
     return picture
 
 
@@ -86,7 +86,7 @@ def _close_ups(grid: Grid, density: Density, nuclei: Path) -> list[Rgb]:
     for box in boxes:
         picture = resized(grid.read(box), side_px, side_px).copy()
         moved = shapely.transform(shapes, lambda xy, box=box: xy / grid.scale - box[:2])
-        draw_outlines(picture, list(zip(labels, moved, strict=True)), side_px / box.width, 1)
+        draw_outlines(picture, list(zip(labels, moved, strict=True)), side_px / box.width, 2)
         pictures.append(picture)
     return pictures
 

@@ -16,10 +16,10 @@ NARROWEST_UM = 1000.0  # what a blade can follow, and a common punch
 _RADIUS_UM = NARROWEST_UM / 2
 _CELL_UM, _SMOOTHING_UM = 48.0, 100.0
 _MOST_PARTS, _MOST_HOT_SPOTS = 3, 3
-_LEVELS = np.arange(19, 0, -1) / 20
+_LEVELS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05)
 _SPARSEST_PER_MM2 = 60.0  # malignant nuclei; fewer are mostly errors, and not worth a cut
 _NEARLY_ALL = 0.95  # of the most tumour to be had: the rest is not worth a larger and less pure outline
-_RECOUNT_MARGIN = 0.003  # blocks on the outline count whole or not at all
+_RECOUNT_MARGIN = 0.01  # blocks on the outline count half
 
 
 class Dissector:
@@ -49,6 +49,8 @@ class Dissector:
                 if len(parts) < _MOST_PARTS and worth_a_cut and min(purity, corrected(purity)) >= wanted:
                     parts, (malignant, nuclei) = [*parts, part], with_it
             candidates.append((malignant, parts))
+            if malignant >= _NEARLY_ALL * self._cells.malignant.sum():
+                break
         most = max(malignant for malignant, _ in candidates)
         return next(parts for malignant, parts in candidates if malignant >= _NEARLY_ALL * most)
 

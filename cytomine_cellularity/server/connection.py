@@ -3,6 +3,7 @@
 import base64
 import hmac
 import json
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -110,6 +111,10 @@ class Connection:
         self._session = self._client._session = _Session(credentials, self.patience)
         self.address: str = self._client._base_url(with_base_path=False)
         self.user = self._log_in()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The keys do not travel, since a cluster's traffic is neither encrypted nor kept out of its logs."""
+        return _on_worker, (self.address, self.user["id"], self.patience)
 
     def get(self, path: str, **query: Any) -> Json:
         return self.retrying(lambda: self._json(self._send("GET", path, self._client._get, query)))
@@ -231,6 +236,17 @@ def _first_cause(error: BaseException) -> BaseException:
             break
         error = cause
     return error
+
+
+def _on_worker(address: str, user: int, patience: Patience) -> Connection:
+    given = [os.environ.get(f"CYTOMINE_{name}", "") for name in ("HOST", "PUBLIC_KEY", "PRIVATE_KEY")]
+    connection = Connection(Credentials(*given), patience) if all(given) else None
+    if not connection or (connection.address, connection.user["id"]) != (address, user):
+        raise CellularityError(
+            "A worker needs the host and the keys of the same account, in CYTOMINE_HOST, CYTOMINE_PUBLIC_KEY and "
+            "CYTOMINE_PRIVATE_KEY."
+        )
+    return connection
 
 
 def _complaint(response: requests.Response) -> str:

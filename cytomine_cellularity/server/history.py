@@ -149,7 +149,8 @@ class History:
                 arrived.add((twin.user, twin.key))
                 continue
             for one in (pending[index] for index in nearby.query(found.shape.centroid, "intersects")):
-                if one.user == found.user and 0.5 < found.shape.area / one.shape.area < 2:  # edited since the crash
+                ratio = found.shape.envelope.area / one.shape.envelope.area
+                if one.user == found.user and 0.5 < ratio < 2:  # edited since the crash
                     record.predictions.append(replace(one, id=found.id, state=State.TOUCHED))
                     arrived.add((one.user, one.key))
                     break

@@ -5,6 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 
+import shapely
+from shapely import Geometry
+
 from ..errors import CellularityError
 from ..learning.marks import Lesson, Mark, Rank
 from ..nuclei.classes import FALSE_NUCLEUS
@@ -35,10 +38,10 @@ def drawn_regions(history: History, terms: Terms) -> list[tuple[Region, Annotati
         return "in situ" if drawn.terms.keys() & terms.ids["in situ"] else ""
 
     return [
-        (Region(str(one.id), kind, one.shape, meaning(one) if kind == "roi" else ""), one)
+        (Region(str(one.id), kind, _enclosed(one.shape), meaning(one) if kind == "roi" else ""), one)
         for kind, annotations in (found | {"checked": history.checked}).items()
         for one in annotations
-        if (one.parent or one.id) not in ours and (one.shape.area or meaning(one) != "in situ")
+        if (one.parent or one.id) not in ours and (_enclosed(one.shape).area or meaning(one) != "in situ")
     ]
 
 
@@ -56,7 +59,7 @@ class LessonReader:
         on_their_way = {(one.user, one.key) for one in record.predictions if one.state is State.PENDING}
         history, listed = History(annotations, record, self.terms.ids["checked"]), annotations.everything()
         if not record.is_latest():
-            raise CellularityError("It is being analysed right now. Train again when that has finished.")
+            raise CellularityError("It is being analysed right now. Try again when that has finished.")
         sent = {one.id: one for one in record.predictions}
         if on_their_way:  # some may have arrived since the history was read
             listed = [one for one in listed if one.id in sent or (one.user, shape_key(one.shape)) not in on_their_way]
@@ -133,6 +136,11 @@ class LessonReader:
 
     def _name(self, user: int) -> str:
         return self.names.get(user, f"user {user}")
+
+
+def _enclosed(shape: Geometry) -> Geometry:
+    """Proposed outlines are closed lines, and a person may adopt one."""
+    return shapely.Polygon(shape) if shapely.is_closed(shape) and shapely.get_num_points(shape) > 3 else shape
 
 
 def _properties(domain: Domain) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Finds what hides or distorts tissue: ink, folds and dirt by their colour, and blur by its lack of detail."""
+"""Finds what hides or distorts tissue: gaps in the scan, ink, folds and dirt by colour, and blur by lack of detail."""
 
 import cv2
 import numpy as np
@@ -9,12 +9,12 @@ from shapely import Geometry
 from ..nuclei.appearance import DENSITY
 from .grid import BLOCK_PX
 from .masks import Mask, disc, outline_of
-from .slide import Box, PixelSize, Rgb
+from .slide import UNSCANNED, Box, PixelSize, Rgb
 from .tiling import Tile
 from .tissue import Cells
 
 # A dark nucleus or a few red blood cells can fill a cell, so a mark must be wider than that. Its edge fades out.
-_NARROWEST_UM, _MARGIN_UM = 24.0, {"ink": 32.0, "fold": 16.0, "dirt": 16.0}
+_NARROWEST_UM, _MARGIN_UM = 24.0, {"unscanned": 0.0, "ink": 32.0, "fold": 16.0, "dirt": 16.0}
 _LEAST_FOLD_DENSITY, _FOLD_FACTOR = 1.7, 1.4
 _PLAIN_SHARE = 0.04
 _BLURRED_RATIO, _LEAST_CONTRAST = 0.25, 6.0
@@ -49,7 +49,7 @@ def _by_colour(rgb: Rgb) -> dict[str, Mask]:
     if fold.any():
         for density in (green, green - 1.08 * red):
             fold &= density > _FOLD_FACTOR * max(0.25, np.percentile(density[tissue], 75))
-    return {"ink": ink, "fold": fold, "dirt": dirt}
+    return {"unscanned": cv2.inRange(rgb, UNSCANNED, UNSCANNED) > 0, "ink": ink, "fold": fold, "dirt": dirt}
 
 
 def _holding(faint: Mask, plain: Mask) -> Mask:

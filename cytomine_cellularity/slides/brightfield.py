@@ -32,5 +32,7 @@ def _has_colour(rgb: Rgb) -> bool:
 
 def _is_lit(rgb: Rgb) -> bool:
     """Stained tissue lets some of every colour through. Black is left out: it may only be unscanned."""
-    shown = rgb[rgb.max(axis=2) >= rgb.max() // 4]
-    return bool(np.percentile(shown.min(axis=1), 90) >= _LEAST_LIGHT)
+    brightest = rgb.max(axis=2)
+    shown = rgb[brightest >= rgb.max() // 4]
+    under_ink = np.percentile(brightest, 2) >= 1.5 * _LEAST_LIGHT  # one colour, but with no dark background
+    return bool(under_ink or np.percentile(shown.min(axis=1), 90) >= _LEAST_LIGHT)

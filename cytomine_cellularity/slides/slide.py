@@ -15,6 +15,7 @@ Rgb = NDArray[np.uint8]
 PixelSize = tuple[float, float]  # µm a pixel, across and down
 
 FINEST_MPP, COARSEST_MPP = 0.05, 1.1
+UNSCANNED = (249, 255, 252)  # looks like glass, but no scan has it over a whole area, as some have pure white
 _OVERVIEW_BLOCK_PX = 2048
 
 
@@ -63,7 +64,7 @@ class Level(NamedTuple):
 
 
 class Slide(Protocol):
-    """`read` may be called from several threads at once. Both methods return unscanned areas as white."""
+    """`read` may be called from several threads at once. Both methods return unscanned areas as `UNSCANNED`."""
 
     levels: Sequence[Level]  # full resolution first
     mpp: PixelSize | None  # as the source states it, unchecked
@@ -104,7 +105,9 @@ def on_white(pixels: NDArray[np.uint8]) -> Rgb:
     """RGB from RGB or RGBA. Transparent means unscanned, which is to look like glass and not like black."""
     if pixels.shape[2] == 3 or pixels[..., 3].min() == 255:
         return pixels[..., :3]
-    return (255 - (255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:] // 255).astype(np.uint8)
+    rgb = (255 - (255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:] // 255).astype(np.uint8)
+    rgb[pixels[..., 3] == 0] = UNSCANNED
+    return rgb
 
 
 def picture_rgb(picture: Image.Image) -> Rgb:

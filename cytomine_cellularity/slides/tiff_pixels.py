@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from .slide import Box, Rgb, on_white
+from .slide import UNSCANNED, Box, Rgb, on_white
 
 JPEG_SHRINKS = {2: cv2.IMREAD_REDUCED_COLOR_2, 4: cv2.IMREAD_REDUCED_COLOR_4, 8: cv2.IMREAD_REDUCED_COLOR_8}
 _CACHE_BYTES = 48 * 2**20  # neighbouring analysis tiles share the file's tiles under their halos
@@ -38,7 +38,7 @@ class PagePixels:
         for row, box_rows, tile_rows in _spans(box.top, box.bottom, self._tile_height):
             for column, box_columns, tile_columns in columns:
                 tile = self._tile(row * tiles_across + column)
-                rgb[box_rows, box_columns] = 255 if tile is None else tile[tile_rows, tile_columns]
+                rgb[box_rows, box_columns] = UNSCANNED if tile is None else tile[tile_rows, tile_columns]
         return rgb
 
     def forget_tiles(self) -> None:

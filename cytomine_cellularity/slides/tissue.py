@@ -56,8 +56,8 @@ def _stained(rgb: Rgb) -> tuple[Mask, Mask]:
     red, green, blue = cv2.split(rgb)
     stain = cv2.subtract(np.maximum(red, blue), green)
     grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
-    # The brightest cells stand for the glass, if they are bright enough. Pure white may only be unscanned.
-    bright = (grey >= _DARKEST_GLASS) & (grey < 255)
+    # The brightest cells stand for the glass, if they are bright enough. Near white may only be unscanned.
+    bright = (grey >= _DARKEST_GLASS) & (grey < 253)
     level = np.percentile(grey[bright], 90) if bright.any() else 255
     tint = min(np.median(stain[bright & (grey >= level)]), _STRONGEST_GLASS_TINT) if bright.any() else 0
     # JPEG smears colour over the glass next to tissue, but not darkness, so a faint stain must also be darker.

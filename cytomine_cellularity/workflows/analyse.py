@@ -10,6 +10,7 @@ import shapely
 from shapely import Geometry
 
 from .. import __version__
+from ..learning.familiarity import flags_of
 from ..learning.model import Model, calibrated
 from ..learning.suggestions import FIELD_UM, FieldSums, suggest
 from ..nuclei.classes import CLASSES, MALIGNANT
@@ -56,7 +57,7 @@ def analyse(
     counts = count_nuclei(scanner, model, scope.searched, areas, folder / NUCLEI, on_progress)
     scope = scope.without("blur", counts.blurred)
 
-    scorer = _Scorer(model, mpp[0] * mpp[1], criteria, [])
+    scorer = _Scorer(model, mpp[0] * mpp[1], criteria, flags_of(counts.look, model))
     scores, *of_areas = map(scorer.scores, [counts.whole, *counts.areas], [scope.whole, *scope.areas])
     density = _density(counts, scanner.grid, scope.whole.analysed, tissue)
     proposer = Proposer(density, mpp, scorer.corrected)
@@ -95,7 +96,7 @@ class _Scorer:
         analysed_um2, nuclei = area.analysed.area * self.pixel_um2, int(tally.counts.sum())
         raw = {"purity": tally.purity, "cellularity": tally.cellularity(analysed_um2)}
         purity, cellularity = (value and self.corrected(kind, value) for kind, value in raw.items())
-        interval = None if purity is None else purity_interval(purity, nuclei, 0.09)
+        interval = None if purity is None else purity_interval(purity, nuclei, self.model.patient_error)
         flags = [*self.flags, ARTEFACTS] if area.is_mostly_spoilt else self.flags
         rows = zip(CLASSES, self.model.labels, tally.counts.tolist(), strict=True)
         counts: dict[str, Any] = {name: count if name == label else None for name, label, count in rows}

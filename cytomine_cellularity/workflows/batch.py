@@ -17,14 +17,15 @@ log = logging.getLogger(__name__)
 
 # Called with the share of the whole batch that is done, and what is going on.
 Progress = Callable[[float, str], None]
+# Given an image's name, a folder for its files, and a callback for its share done.
+Run = Callable[[str, Path, Callable[[float], None]], Result]
 
 
 @dataclass(frozen=True)
 class Task:
     stem: str
     source: str  # tells this image from others of the same stem
-    # Given a name, a folder for its files, and a callback for its share done.
-    run: Callable[[str, Path, Callable[[float], None]], Result]
+    run: Run
     values: dict[str, str] = field(default_factory=dict)  # the manifest's, which put a failed image in its case too
 
 

@@ -13,6 +13,7 @@ import shapely
 from numpy.typing import NDArray
 from shapely import Geometry
 
+from ..learning.familiarity import Look
 from ..learning.model import Model
 from ..learning.suggestions import FIELD_UM, FieldSums
 from ..nuclei.classes import MALIGNANT, REJECTED
@@ -35,6 +36,7 @@ class Counts:
     blocks: NDArray[np.uint8]  # (layer, row, column): malignant nuclei, all nuclei, and the share covered (of 255)
     blurred: Geometry  # in slide pixels
     fields: list[FieldSums]
+    look: Look
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class _TileCounts:
     blocks: NDArray[Any]
     blurred: Geometry
     fields: FieldSums
+    look: Look
 
 
 def count_nuclei(
@@ -55,24 +58,24 @@ def count_nuclei(
     file: Path,
     on_progress: Callable[[float], None],
 ) -> Counts:
-    whole, tallies, blurred, fields = Tally(), [Tally()] * len(areas), [], []
+    whole, look, tallies, blurred, fields = Tally(), Look(), [Tally()] * len(areas), [], []
     blocks = np.zeros((3, *scanner.box.shrunk(BLOCK_PX)[:1:-1]), np.uint8)
     outcomes = scanner.scan(searched, areas, partial(_count_tile, scanner.grid, model), on_progress)
     with closing(outcomes), closing(NucleiWriter(file)) as writer:
         for tile, outcome in outcomes:
             writer.add(outcome.nuclei)
-            whole += outcome.whole
+            whole, look = whole + outcome.whole, look + outcome.look
             for index, tally in outcome.areas.items():
                 tallies[index] += tally
             blocks[:, *tile.core.shrunk(BLOCK_PX).slices] = outcome.blocks
             blurred.append(outcome.blurred)
             fields.append(outcome.fields)
     in_pixels = shapely.transform(shapely.union_all(blurred), lambda xy: xy * scanner.grid.scale)
-    return Counts(whole, tallies, blocks, in_pixels, fields)
+    return Counts(whole, tallies, blocks, in_pixels, fields, look)
 
 
-def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb | None = None) -> _TileCounts:
-    blurred = shapely.Polygon() if rgb is None else blurred_part(rgb, tile)
+def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb) -> _TileCounts:
+    blurred = blurred_part(rgb, tile)
     if not blurred.is_empty:
         sharp = {index: polygons_of(shape.difference(blurred)) for index, shape in tile.regions.items()}
         tile = replace(tile, searched=polygons_of(tile.searched.difference(blurred)), regions=sharp)
@@ -82,7 +85,7 @@ def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb | 
 
     kept, pixel_um2 = owned(tile, found) & (classes != REJECTED), float(grid.mpp.prod())
     nuclei, classes, probabilities = found[kept], classes[kept], probabilities[kept]
-    area_um2, labels = nuclei.area_px2 * pixel_um2, np.array(model.labels, object)[classes]
+    area_um2, labels = nuclei.area_px2 * pixel_um2, np.array(model.labels, bytes)[classes]
 
     def tally(shape: Geometry, rows: NDArray[np.bool_] | slice) -> Tally:
         return Tally.of(classes[rows], area_um2[rows], covered_px2(cells, tile.window, tile.core, shape) * pixel_um2)
@@ -100,4 +103,5 @@ def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb | 
         np.reshape([*per_block, resized(in_core * np.uint8(255), width, height).ravel()], (3, height, width)),
         blurred,
         FieldSums.of((nuclei.centre * grid.mpp // FIELD_UM).astype(np.int64), nuclei.features, probabilities),
+        Look.of(nuclei.features, area_um2),
     )

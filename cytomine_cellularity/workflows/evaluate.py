@@ -167,6 +167,7 @@ def _notes(evidence: Sequence[ImageEvidence], lessons: Sequence[Lesson], model: 
         f"The model's {kind} is calibrated on pathologists' scores, and its file does not say which. "
         "If they are among these, the figures flatter it; its training report has the held-out error."
         for kind in sorted(kinds & model.calibration.keys())
+        if "labels" in model.origin  # or else it is the shipped one
     ]
     if bare := [one.name for one in evidence if not one.nuclei and not one.rated]:
         notes.append(f"Images without a label or score: {_some(bare)}.")

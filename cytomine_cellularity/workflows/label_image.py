@@ -65,7 +65,7 @@ def _found(
 ) -> tuple[NDArray[np.float64], NDArray[np.float16]]:
     """Each nucleus's place in µm, and its features."""
     scanner = Scanner(slide, mpp, model.method, replace(effort, tile_px=_TILE_HALOS * model.method.halo_px))
-    with closing(scanner.scan(searched, [], lambda tile, found: found[owned(tile, found)], lambda _: None)) as tiles:
+    with closing(scanner.scan(searched, [], lambda tile, found, _: found[owned(tile, found)], lambda _: None)) as tiles:
         parts = [nuclei for _, nuclei in tiles]
     # Rounded as the model stores them, so that it can be refitted from its own file.
     features = np.vstack([model.examples.features[:0], *(part.features.astype(np.float16) for part in parts)])

@@ -31,13 +31,14 @@ class LocalImages:
         """A folder among `paths` stands for the images in it. The manifest's pixel sizes come before `mpp`."""
         files = [file for path in paths for file in (_images_in(path) if path.is_dir() else [path])]
         self.paths, self._mpp = list({file.resolve(): file for file in files}.values()), mpp
+        self._here = Path.cwd()  # a worker of a cluster has another
         self.entries = read_manifest(manifest, self.paths)
-        self.annotations = AnnotationFiles(annotations, self.paths, labels) if annotations else None
+        self.annotations = AnnotationFiles(annotations.absolute(), self.paths, labels) if annotations else None
 
     @contextmanager
     def open(self, path: Path) -> Iterator[tuple[Slide, PixelSize]]:
         listed = self.entries[path].mpp
-        with closing(open_slide(path)) as slide:
+        with closing(open_slide(self._here / path)) as slide:
             yield slide, checked_pixel_size(slide, self._mpp if listed is None else listed, _PIXEL_SIZE_FIX)
 
 

@@ -9,6 +9,7 @@ from ..scores.result import Result
 from ..scores.verdict import Criteria
 from .analyse import analyse
 from .batch import Progress, Task, check_all_analysed, run_batch
+from .cluster import spread
 from .local_images import LocalImages
 from .scan import Effort
 
@@ -26,6 +27,7 @@ def predict_files(
     tasks = [
         Task(path.stem, str(path.resolve()), partial(run, path), images.entries[path].values) for path in images.paths
     ]
-    results = run_batch(tasks, out, model.name, geojson, progress)
+    with spread(tasks, effort.scheduler) as begun:
+        results = run_batch(begun, out, model.name, geojson, progress)
     check_all_analysed(results)
     return results

@@ -33,6 +33,7 @@ from ..server.selection import choose_nuclei, fitting_fields
 from ..server.together import together
 from ..slides.regions import Region, clip_regions, regions_digest
 from ..slides.slide import PixelSize
+from ..vocabulary import CONTOURS
 from .analyse import analyse
 from .batch import failure_text
 from .project import Project
@@ -148,7 +149,9 @@ class ImagePredictor:
         fields, in_fields = fitting_fields(centres, result.suggestions, self.max_annotations)
         labels, outlines = read_outlines(table, choose_nuclei(centres, areas, mpp, self.max_annotations, in_fields))
         ids = terms.for_labels(label for label in self.project.model.labels if label in labels)
-        proposed = [(one.kind, one.shape) for one in result.outlines] + [(SUGGESTION, field) for field in fields]
+        # The viewer fills polygons, and several on top of each other would hide the tissue.
+        proposed = [(one.kind, one.shape if one.kind in CONTOURS else one.shape.boundary) for one in result.outlines]
+        proposed += [(SUGGESTION, field) for field in fields]
         try:
             ids |= terms.for_labels(kind for kind, _ in proposed)
         except CellularityError as error:

@@ -11,6 +11,7 @@ from ..scores.verdict import USUAL_CRITERIA, Criteria
 from ..server.connection import Connection, Json
 from ..server.rights import check_rights
 from .batch import Progress, Task, check_all_analysed, run_batch
+from .cluster import spread
 from .predict_image import ImagePredictor
 from .project import Project, ProjectInputs, running_job
 from .scan import Effort
@@ -42,7 +43,8 @@ def predict_project(
             )
             for image in images
         ]
-        results = run_batch(tasks, out, project.model.name, geojson, report)
+        with spread(tasks, effort.scheduler) as begun:
+            results = run_batch(begun, out, project.model.name, geojson, report)
         for filename, content in tables(results).items():
             job.attach(filename, content)
         check_all_analysed(results)

@@ -38,6 +38,13 @@ class Effort:
     workers: int
     tile_px: int
     prefetch: int = 0  # further threads that fetch tiles while the workers compute
+    scheduler: str | None = None  # of a Dask cluster, over which the images of a batch are spread
+
+
+def allowed_cores() -> int:
+    from joblib import cpu_count  # unlike os.cpu_count, it heeds a container's limit; slow to import
+
+    return int(cpu_count())
 
 
 class Scanner:
@@ -54,10 +61,10 @@ class Scanner:
         self,
         searched: Geometry,
         regions: Sequence[Geometry],
-        digest: Callable[[Tile, Nuclei], Outcome],
+        digest: Callable[[Tile, Nuclei, Rgb], Outcome],
         on_progress: Callable[[float], None],
     ) -> Generator[tuple[Tile, Outcome], None, None]:
-        """The shapes are in slide pixels. `digest` runs on a worker, with all nuclei of a window in grid pixels."""
+        """The shapes are in slide pixels. `digest` runs on a worker, with a window's nuclei and pixels."""
         searched, *regions = (
             shapely.transform(shape, lambda xy: xy / self.grid.scale) for shape in (searched, *regions)
         )
@@ -70,7 +77,7 @@ class Scanner:
         def work(tile: Tile) -> Outcome:
             rgb = self._read(tile.window, tile.core)
             with cores:
-                return digest(tile, find_nuclei(rgb, tile.window, self.grid.size))
+                return digest(tile, find_nuclei(rgb, tile.window, self.grid.size), rgb)
 
         outcomes = ordered_map(work, tiles, self._effort.workers + self._effort.prefetch)
         with threadpool_limits(1), closing(outcomes):

@@ -1,0 +1,37 @@
+"""An earlier model as a teacher. It answers as a network in training does."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..learning.classifier import Classifier
+from ..nuclei.appearance import APPEARANCE_FEATURES
+from ..nuclei.network import Network
+from ..nuclei.peaks import CELL_PX
+
+
+@dataclass(frozen=True)
+class Teacher:
+    network: Network
+    classifier: Classifier
+
+    def maps(self, rgb: Tensor) -> tuple[Tensor, list[Any]]:
+        seen = [self.network.maps(crop) for crop in rgb.cpu().numpy()]
+        return torch.tensor(np.array([centre_map for centre_map, _ in seen]), device=rgb.device).logit(1e-6), seen
+
+    def at(self, seen: list[Any], crop: Tensor, xy: Tensor) -> tuple[Tensor, ...]:
+        """`crop` is sorted."""
+        answers = []
+        for index, (centre_map, maps) in enumerate(seen):
+            places = xy[crop == index].cpu().numpy()
+            shift, log_radii, embedding = self.network.at(maps, places)
+            columns, rows = (places // CELL_PX).astype(int).clip(0, np.subtract(centre_map.shape[::-1], 1)).T
+            shape = log_radii.mean(axis=1), log_radii.std(axis=1)
+            # A shipped classifier gives the appearance no weight.
+            blank = np.zeros((len(places), APPEARANCE_FEATURES))
+            features = np.column_stack([embedding, centre_map[rows, columns], *shape, blank])
+            answers.append((shift, log_radii, np.log(self.classifier.probabilities(features) + 1e-9)))
+        return tuple(torch.tensor(np.concatenate(parts), device=xy.device) for parts in zip(*answers, strict=True))

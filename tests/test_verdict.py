@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from helpers import HE, predict, run, write_tiff
+
+from cytomine_cellularity.learning.calibration import fit_purity
+from cytomine_cellularity.learning.model import load_model
+from cytomine_cellularity.scores.verdict import Criteria, purity_interval, verdict
+
+
+@pytest.mark.parametrize(
+    ("interval", "malignant", "flags", "expected"),
+    [
+        ((0.2, 0.5), 100, [], "adequate"),
+        ((0.19, 0.5), 100, [], "borderline"),
+        ((0.0, 0.2), 100, [], "borderline"),
+        ((0.0, 0.19), 5000, [], "inadequate"),
+        ((0.7, 1.0), 99, [], "inadequate"),
+        ((0.7, 1.0), 5000, ["pixel size"], "not assessable"),
+        (None, 0, [], "not assessable"),
+    ],
+)
+def test_the_verdict_follows_the_interval(interval, malignant, flags, expected):
+    assert verdict(interval, malignant, flags, Criteria()) == expected
+
+
+def test_more_nuclei_narrow_the_interval_only_to_the_error_between_patients():
+    assert purity_interval(0.5, 10**9, 0.1) == pytest.approx((0.3355, 0.6645), abs=1e-4)
+    assert purity_interval(0, 3, 0.1)[1] > 0.3
+
+
+def test_a_fitted_interval_removes_the_bias_and_holds_nine_in_ten_new_patients():
+    rng = np.random.default_rng(0)
+    truth = rng.uniform(0.2, 0.7, 4000)
+    raw = 1.2 * (truth + rng.normal(0, 0.05, 4000))
+    (slope, intercept), error = fit_purity(np.column_stack([raw, truth, np.full(4000, 10**6)])[:500])
+    low, high = np.transpose([purity_interval(slope * one + intercept, 10**6, error) for one in raw[500:]])
+    assert slope == pytest.approx(1 / 1.2, rel=0.02)
+    assert ((low < truth[500:]) & (truth[500:] < high)).mean() == pytest.approx(0.9, abs=0.03)
+
+
+def test_the_criteria_can_be_set(tmp_path):
+    image = write_tiff(tmp_path / "a.tif", HE)
+    row, _ = predict(image, tmp_path)
+    assert row.verdict == "adequate"
+    assert row.purity == pytest.approx(min(1, row.purity_raw * load_model().calibration["purity"][0]), abs=1e-5)
+    for threshold in (f"{row.purity:.1%}", round(100 * row.purity), round(row.purity, 2)):
+        assert predict(image, tmp_path, "--threshold", threshold)[0].verdict == "borderline"
+    assert predict(image, tmp_path, "--min-tumour-nuclei", row.malignant + 1)[0].verdict == "inadequate"
+    assert "is not a percentage" in run("predict", image, "--out", tmp_path, "--threshold", 120, expect=2)
