@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import click
-from speed import time_predict
+from timing import time_predict
 
 from cytomine_cellularity.cli import program
 from cytomine_cellularity.nuclei import azimi, peikari

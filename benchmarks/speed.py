@@ -1,125 +1,108 @@
-"""Times `predict` beside HistomicsTK's nucleus detection, on one all-tissue slide and in one run. For Linux.
+"""Times every command through every way in, and `predict` beside HistomicsTK's detection. For Linux, with GNU time.
 
-usage: python benchmarks/speed.py SLIDE [--also SLIDE]
+usage: python benchmarks/speed.py DENSE [--large SLIDE] [--slide SLIDE]...
+DENSE is tissue from edge to edge at about 0.5 µm a pixel, and --large the same with about ten times the area.
+Each --slide goes through every command. Its labels are the shipped model's own calls.
 """
 
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import click
-import numpy as np
+import pandas as pd
+import shapely
+from server_latency import compare_with_local
+from timing import project_options, shown, time_command, time_peer, time_predict
 
-from cytomine_cellularity.demo.run import SAMPLE, SAMPLE_MPP
 from cytomine_cellularity.demo.standin import StandIn
+from cytomine_cellularity.nuclei.classes import CLASSES
+from cytomine_cellularity.nuclei.published import PUBLISHED
+from cytomine_cellularity.reports.folder import NUCLEI
+from cytomine_cellularity.server.annotations import ImageAnnotations
+from cytomine_cellularity.server.connection import Connection, Credentials
 from cytomine_cellularity.slides.local import open_slide
-from cytomine_cellularity.slides.slide import Box
 
-HERE = Path(__file__).parent
-PEER_ENVIRONMENT = HERE.parent / "build" / "histomicstk"
-PEER_CROP_PX = 2048
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+LABELS, ONE = 1000, ("--workers", 1)
+SLIDE = click.Path(exists=True, path_type=Path)
 
 
-@dataclass(frozen=True)
-class Timing:
-    wall_s: float
-    cpu_s: float
-    peak_mb: float
-    area_mm2: float
-    nuclei: int
-
-    def __str__(self) -> str:
-        return (
-            f"{self.wall_s:6.1f} s wall {self.cpu_s:6.1f} s CPU {self.cpu_s / self.area_mm2:7.3f} CPU s/mm² "
-            f"{self.peak_mb:5.0f} MB {self.area_mm2:7.2f} mm² {self.nuclei:8} nuclei"
+def beside_the_peer(dense: Path, large: Path | None, repeats: int) -> None:
+    """The rounds alternate, and medians are compared."""
+    peer, one, two = [], [], []
+    for _ in range(repeats):
+        peer.append(time_peer(dense))
+        one.append(shown(f"{dense.name}, 1 worker", time_predict(dense, *ONE)))
+        two.append(shown(f"{dense.name}, 2 workers", time_predict(dense, "--workers", 2)))
+    ratio = statistics.median(peer) / statistics.median(timing.cpu_s / timing.area_mm2 for timing in one)
+    one_s, two_s = (statistics.median(timing.wall_s for timing in timings) for timings in (one, two))
+    click.echo(
+        f"The job takes 1/{ratio:.1f} of HistomicsTK's CPU time. Two workers are {one_s / two_s:.2f} times as fast."
+    )
+    if large:
+        big = shown(f"{large.name}, 2 workers", time_predict(large, "--workers", 2))
+        click.echo(
+            f"{big.area_mm2 / two[0].area_mm2:.1f} times the area takes {big.wall_s / two_s:.1f} times the time and "
+            f"{big.peak_mb / statistics.median(timing.peak_mb for timing in two):.2f} times the memory."
         )
 
 
-def time_predict(*arguments: object) -> Timing:
-    """The whole process, from start-up to the last file."""
-    with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "cytomine_cellularity", "predict", *map(str, arguments), "--out", out]
-        start = time.perf_counter()
-        process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        wall_s = time.perf_counter() - start
-        if process.returncode:
-            raise click.ClickException(f"predict failed: {' '.join(command)}")
-        scores = json.loads(next(Path(out).glob("*/result.json")).read_bytes())["scores"]
-    cpu_s = usage.ru_utime + usage.ru_stime
-    return Timing(wall_s, cpu_s, usage.ru_maxrss / 1024, scores["analysed_mm2"], scores["nuclei"])
+def on_disk(slide: Path, folder: Path) -> pd.DataFrame:
+    """Returns the labels."""
+    shown("  predict", time_predict(slide, *ONE, out=folder / "out"))
+    shown("  report", time_command("report", folder / "out"))
+    found = pd.read_parquet(next((folder / "out").glob(f"*/{NUCLEI}")), columns=["x", "y", "label"])
+    labels = found.loc[((found.x - found.x.median()) ** 2 + (found.y - found.y.median()) ** 2).nsmallest(LABELS).index]
+    labels.assign(image=slide.name).to_csv(folder / "labels.csv", index=False)
+    labelled = slide, "--annotations", folder / "labels.csv", *ONE
+    shown("  evaluate", time_command("evaluate", *labelled, "--out", folder / "evaluation"))
+    for method in ("network", *PUBLISHED):
+        shown(f"  train {method}", time_command("train", *labelled, "--method", method, "--out", folder / method))
+    for method in PUBLISHED:
+        shown(f"  predict {method}", time_predict(slide, *ONE, "--model", folder / method))
+    return labels
 
 
-def time_on_server(path: Path) -> Timing:
+def as_task(slide: Path, folder: Path) -> None:
+    for name in ("inputs", "outputs"):
+        (folder / name).mkdir()
+    (folder / "inputs/image").symlink_to(slide.resolve())
+    folders = "--inputs", folder / "inputs", "--outputs", folder / "outputs"
+    shown("  App Engine task", time_command("task", *folders, *ONE))
+
+
+def on_cytomine(path: Path, labels: pd.DataFrame) -> None:
     """The job's own process. The stand-in shares the cores with it, which lengthens only the wall time."""
     with StandIn("current") as server, closing(open_slide(path)) as slide:
-        server.world.add_image(path.name, slide)
-        user = server.world.manager
-        keys = "--public-key", user["publicKey"], "--private-key", user["privateKey"]
-        return time_predict("--host", server.host, *keys, "--project", server.world.project["id"], "--workers", 1)
-
-
-def peer_python() -> Path:
-    """Without its declared dependencies, which pull in every slide reader down to GDAL."""
-    python = PEER_ENVIRONMENT / "bin" / "python"
-    if not (ready := PEER_ENVIRONMENT / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", PEER_ENVIRONMENT], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "--no-deps", "-r", HERE / "histomicstk.txt"], check=True)
-        ready.touch()
-    return python
-
-
-def time_peer(path: Path) -> float:
-    """CPU seconds a mm², for detection alone on pixels that are already in memory."""
-    with closing(open_slide(path)) as slide, tempfile.TemporaryDirectory() as scratch:
-        if slide.mpp is None:
-            raise click.ClickException(f"{path} has no pixel size.")
-        np.save(crop := Path(scratch, "crop.npy"), slide.read(0, Box(0, 0, PEER_CROP_PX, PEER_CROP_PX)))
-        output = subprocess.check_output(
-            [peer_python(), "-Wignore", HERE / "histomicstk_detect.py", crop], env=os.environ | ONE_THREAD
-        )
-        cpu_s, nuclei = json.loads(output)
-        area_mm2 = PEER_CROP_PX**2 * slide.mpp[0] * slide.mpp[1] / 1e6
-    click.echo(
-        f"{'HistomicsTK, crop':22}{cpu_s:20.1f} s CPU {cpu_s / area_mm2:7.3f} CPU s/mm² "
-        f"{area_mm2:16.2f} mm² {nuclei:8} nuclei"
-    )
-    return float(cpu_s / area_mm2)
-
-
-def shown(title: str, timing: Timing) -> Timing:
-    click.echo(f"{title:22}{timing}")
-    return timing
+        world, project = server.world, project_options(server)
+        image, terms = world.add_image(path.name, slide), {name: world.add_term(name)["id"] for name in CLASSES}
+        shown("  Cytomine predict", time_predict(*project, *ONE))
+        shown("  Cytomine report", time_command("report", *project))
+        user = world.add_user("script")
+        with closing(Connection(Credentials(server.host, user["publicKey"], user["privateKey"]))) as connection:
+            points = zip(shapely.points(labels.x, labels.y), labels.label.map(terms), strict=True)
+            ImageAnnotations(connection, image).add(list(points))
+        shown("  Cytomine evaluate", time_command("evaluate", *project, *ONE))
+        for method in (*PUBLISHED, "network"):
+            shown(f"  Cytomine train {method}", time_command("train", *project, *ONE, "--method", method))
 
 
 @click.command()
-@click.argument("slide", type=click.Path(exists=True, path_type=Path))
-@click.option("--also", multiple=True, type=click.Path(exists=True, path_type=Path), help="Time this slide once too.")
-@click.option("--repeats", default=3, show_default=True)
-def main(slide: Path, also: tuple[Path, ...], repeats: int) -> None:
-    """SLIDE is tissue from edge to edge, at about 0.5 µm a pixel. The rounds alternate, and medians are compared."""
-    peer, one, two = [], [], []
-    for _ in range(repeats):
-        peer.append(time_peer(slide))
-        one.append(shown("1 worker", time_predict(slide, "--workers", 1)))
-        two.append(shown("2 workers", time_predict(slide, "--workers", 2)))
-    shown("stand-in, 1 worker", time_on_server(slide))
-    shown("500 × 300 px picture", time_predict(SAMPLE, "--mpp", SAMPLE_MPP))
-    for other in also:
-        shown(other.name, time_predict(other))
-    ratio = statistics.median(peer) / statistics.median(timing.cpu_s / timing.area_mm2 for timing in one)
-    speed_up = statistics.median(timing.wall_s for timing in one) / statistics.median(timing.wall_s for timing in two)
-    click.echo(
-        f"The whole job takes 1/{ratio:.1f} of HistomicsTK's CPU time. Two workers are {speed_up:.2f} times as fast."
-    )
+@click.argument("dense", type=SLIDE)
+@click.option("--large", type=SLIDE)
+@click.option("--slide", "slides", multiple=True, type=SLIDE)
+@click.option("--repeats", default=3, show_default=True, help="Of the comparisons on DENSE. With 0 they are left out.")
+def main(dense: Path, large: Path | None, slides: tuple[Path, ...], repeats: int) -> None:
+    if repeats:
+        beside_the_peer(dense, large, repeats)
+        compare_with_local(dense, repeats)
+    for slide in slides:
+        click.echo(slide.name)
+        with tempfile.TemporaryDirectory() as scratch:
+            labels = on_disk(slide, Path(scratch))
+            as_task(slide, Path(scratch))
+        on_cytomine(slide, labels)
 
 
 if __name__ == "__main__":
