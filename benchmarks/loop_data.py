@@ -65,7 +65,7 @@ def _cut(field: Field, model: Model) -> list[SmallField]:
     """Into squares of about the size that predict suggests."""
     start, size = field.labelled_box[:2], field.labelled_box[2:] - field.labelled_box[:2]
     assert isinstance(model.method, Network)
-    nuclei = nuclei_of(model.method, field)
+    nuclei = nuclei_of(model.method, field.rgb)
     nuclei = nuclei[((nuclei.centre >= start) & (nuclei.centre < start + size)).all(axis=1)]
     allowed = np.ones((len(nuclei), field.allowed.shape[1]), bool)
     found, labelled = match(nuclei.centre * MPP, field.xy * MPP)

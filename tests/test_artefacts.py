@@ -53,6 +53,29 @@ def test_white_fat_stays_in_the_denominator(tmp_path):
     assert (row.analysed_mm2, row.excluded_mm2) == (WHOLE_MM2, 0)
 
 
+def test_grey_glass_is_no_dirt_beside_white_fill(tmp_path):
+    rgb = tissue(800, 800).copy()
+    rgb[SPOT], rgb[:, 700:] = 216, 255
+    predict(write_tiff(tmp_path / "a.tif", rgb), tmp_path)
+    assert "dirt" not in json.loads((tmp_path / "a/result.json").read_text())["artefacts_mm2"]
+
+
+@pytest.mark.parametrize("colour", [(200, 20, 30), (30, 50, 160), (40, 160, 130), (20, 20, 20)])
+def test_ink_of_any_colour_spoils_only_the_tissue_that_it_covers(tmp_path, colour):
+    rgb = np.full((1800, 1800, 3), 238, np.uint8)
+    rgb[750:1050, 650:1150] = tissue(500, 300)
+    clean, _ = predict(write_tiff(tmp_path / "clean.tif", rgb), tmp_path)
+    rgb[:150] = rgb[-150:] = colour
+    circled, _ = predict(
+        write_tiff(tmp_path / "circled.tif", cv2.vconcat([cv2.blur(rgb[:300], (61, 61)), rgb[300:]])), tmp_path
+    )
+    assert (circled.analysed_mm2, circled.verdict) == (clean.analysed_mm2, "adequate")
+
+    rgb = tissue(1000, 600).copy()
+    rgb[:, 400:] = colour
+    assert predict(write_tiff(tmp_path / "covered.tif", rgb), tmp_path)[0]["flags"] == "artefacts"
+
+
 def test_a_picture_that_is_mostly_blurred_is_not_assessable(tmp_path):
     rgb = tissue(800, 800).copy()
     rgb[:, 250:] = cv2.GaussianBlur(rgb[:, 250:], (0, 0), 3)
@@ -67,7 +90,7 @@ def test_a_picture_that_is_mostly_blurred_is_not_assessable(tmp_path):
 def test_real_pen_dirt_and_ink(data, tmp_path):
     run("predict", *(data / "artefacts").glob("[gin]*.jpg"), "--mpp", 0.5, "--out", tmp_path)
     rows = summary(tmp_path)
-    assert rows.nuclei[~rows.index.str.startswith("ink")].tolist() == [0] * 4
+    assert rows.analysed_mm2[~rows.index.str.startswith("ink")].tolist() == [0] * 4
     assert rows.excluded_mm2.filter(like="clean").tolist() == [0] * 4
     inked = rows.filter(like="marked", axis=0)
     assert (inked.excluded_mm2 > 5 * inked.analysed_mm2).tolist() == [True] * 4

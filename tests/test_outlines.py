@@ -78,6 +78,20 @@ def test_glass_may_be_inside_an_outline_but_unanalysed_tissue_counts_against_it(
     assert proposer.dissection(Criteria(dissection_purity=0.6))[1].startswith("None reaches 60%")
 
 
+def test_excluded_tissue_inside_an_outline_lowers_its_stated_purity():
+    tumour = shapely.Point(4000, 3000).buffer(2000)
+    proposer, _ = layout((tumour, 1.5, 0.8), hidden=tumour.buffer(-600))
+    (part,) = of_kind(proposer.dissection(Criteria())[0], "dissect here")
+    assert part.purity == pytest.approx(0.8 * (1 - 0.7**2), abs=0.03)
+
+
+def test_a_ring_of_tumour_is_dissected_by_its_hot_spots():
+    proposer, recount = layout(LYMPHOID, (shapely.Point(4000, 3000).buffer(2550).exterior.buffer(350), 2, 0.7))
+    parts = of_kind(proposer.dissection(Criteria())[0], "dissect here")
+    assert len(parts) == 3
+    assert recount(parts)[1] > 0.3
+
+
 def test_a_focus_too_small_for_a_blade_reaches_nothing_but_is_a_hot_spot():
     proposer, _ = layout(LYMPHOID, (focus := shapely.Point(3000, 2000).buffer(250), 1.5, 0.9))
     (spot,), text = proposer.dissection(Criteria())
@@ -93,13 +107,13 @@ def test_the_proposed_bed_has_the_tumours_diameters(shape, angle):
         shapely.affinity.rotate(shapely.affinity.scale(shape, 2500, 1200), angle), 4000, 3000
     )
     proposer, _ = layout(LYMPHOID, (tumour, 1.2, 0.7))
-    _, bed = proposer.bed(None, tumour.intersection(shapely.box(0, 0, 4000, 6000)))
+    _, bed = proposer.bed(None, tumour.intersection(shapely.box(0, 0, 4000, 6000)), False)
     assert bed.diameters_mm == pytest.approx([5, 2.4], rel=0.05)
     assert (bed.drawn, bed.in_situ_share) == (False, pytest.approx(0.5, abs=0.02))
 
 
 def test_scattered_errors_make_no_bed():
-    assert layout(LYMPHOID)[0].bed(None, shapely.Polygon()) == ([], None)
+    assert layout(LYMPHOID)[0].bed(None, shapely.Polygon(), False) == ([], None)
 
 
 def test_contours_are_few_bands_that_a_server_stores_unchanged():
@@ -155,6 +169,15 @@ def test_a_drawn_bed_is_measured_and_in_situ_alone_sets_nothing_aside(tmp_path):
     row, _ = predict(image, tmp_path, "--model", model, "--regions", write_regions(tmp_path / "r.json", in_situ))
     assert row.analysed_mm2 == 0.15
     assert pd.read_csv(tmp_path / "regions.csv").analysed_mm2.tolist() == [0.02]
+
+
+def test_an_roi_bounds_in_situ_regions_and_gives_no_burden(tmp_path):
+    roi, in_situ = ("a", "ROI", shapely.box(0, 0, 500, 500)), ("duct", "DCIS", shapely.box(600, 0, 900, 400))
+    (manifest := tmp_path / "m.csv").write_text("image,nodes_positive\na,0")
+    options = "--manifest", manifest, "--regions", write_regions(tmp_path / "r.json", roi, in_situ)
+    assert predict(write_tiff(tmp_path / "a.tif", tissue(1000, 600)), tmp_path, *options)[0].analysed_mm2 == 0.0625
+    assert pd.read_csv(tmp_path / "regions.csv").analysed_mm2.tolist() == [0.0625, 0]
+    assert pd.read_csv(tmp_path / "cases.csv").message[0] == "Only regions of a were analysed. Draw its tumour bed."
 
 
 def test_the_programs_own_outlines_are_no_regions(tmp_path):

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from helpers import HE
 
+from cytomine_cellularity.learning.model import load_model
 from cytomine_cellularity.nuclei.network import Network
 from cytomine_cellularity.nuclei.peaks import ray_directions
 from cytomine_cellularity.pretraining.crops import draw_batch
@@ -29,7 +30,7 @@ def field():
 
 
 def test_targets_turn_with_the_picture(field):
-    batch = draw_batch([field], np.ones(1), 20, 1.0, np.random.default_rng(0))
+    batch = draw_batch([field], np.ones(1), 20, np.random.default_rng(0))
     assert len(batch.xy) >= 15
     for crop, xy, radii in zip(batch.crop, batch.xy, batch.radii, strict=True):
         for margin_px, dark in ((-2.5, True), (3.5, False)):
@@ -48,11 +49,10 @@ def test_only_train_rows_are_read_and_whole_hospitals_set_aside(data):
 
 
 def test_training_is_seeded_and_the_export_computes_nearly_the_same(torch, field, tmp_path):
-    from cytomine_cellularity.pretraining.architecture import STUDENT
     from cytomine_cellularity.pretraining.export import export_graphs
     from cytomine_cellularity.pretraining.fit import Recipe, fit_network
 
-    recipe, rgb = Recipe(STUDENT, 3, 7, 2, 1.0), HE[:96, :160].copy()
+    recipe, rgb = Recipe(3, 7, batch=2), HE[:96, :160].copy()
     first, second, resumed = (fit_network([field], recipe, tmp_path / name) for name in "aba")
     assert export_graphs(first, [rgb]) == export_graphs(second, [rgb]) == export_graphs(resumed, [rgb])
     with pytest.raises(ValueError, match="other settings"):
@@ -67,3 +67,16 @@ def test_training_is_seeded_and_the_export_computes_nearly_the_same(torch, field
         expected = first.heads(first.heads.sample(expected_maps, torch.zeros(3).long(), torch.tensor(xy)))
     for exported, original in zip([centre_map, *outputs], [logits[0].sigmoid(), *expected], strict=True):
         assert np.abs(exported - original.numpy()).max() < 0.1 * np.ptp(original.numpy())
+
+
+def test_a_network_learns_from_a_teacher_where_nothing_is_labelled(torch, field, tmp_path):
+    from cytomine_cellularity.pretraining.fit import Recipe, fit_network
+    from cytomine_cellularity.pretraining.teacher import Teacher
+
+    model, crop = load_model(), torch.tensor(HE[None, :160, :160])
+    teacher = Teacher(model.method, model.classifier)
+    bare = {name: getattr(field, name)[:0] for name in ("xy", "allowed", "radii", "radii_weight")}
+    unlabelled = replace(field, rgb=HE, labelled_box=np.zeros(4), **bare)
+    taught = fit_network([unlabelled], Recipe(80, 0, batch=2, rate=0.03), tmp_path / "a", [teacher])
+    centre_maps = [one.maps(crop)[0].sigmoid().detach().ravel() for one in (teacher, taught)]
+    assert np.corrcoef(*centre_maps)[0, 1] > 0.4

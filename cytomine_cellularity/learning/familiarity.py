@@ -1,5 +1,6 @@
-"""Whether an image is like those that a model learned from, in its stain and in the size of its nuclei."""
+"""Whether an image is like those that a model learned from, in its stain, its focus and the size of its nuclei."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..nuclei.appearance import STAIN_FEATURES
-from ..nuclei.network import Network
-from ..scores.verdict import PIXEL_SIZE, UNFAMILIAR
+from ..nuclei.network import HEIGHT_FEATURE, Network
+from ..scores.verdict import PIXEL_SIZE, SOFT_FOCUS, UNFAMILIAR
 from .model import Model
 
-_FEWEST_NUCLEI, _FEWEST_TO_LEARN_A_STAIN = 30, 10
+FEWEST_NUCLEI, _FEWEST_TO_LEARN_FROM = 30, 10
 # With their own hospital left out, 99% of the training patients lie nearer than this to another.
 _FURTHEST_STAIN = 1.2
-_LARGEST_DOUBLINGS = 0.5  # halfway to the usual mistake, which is 20× for 40× or the reverse
+_HEIGHT_SLACK = 0.05  # labelled nuclei, which are all that the model keeps, have higher peaks than the rest
+_SOFTEST = 0.4  # 98% of the training patients are sharper
+_LARGEST_DOUBLINGS = 0.6  # beyond every set-aside patient, and short of the usual mistake: 20× for 40×, or the reverse
 _USUAL_AREA_UM2 = 34.0
 
 
@@ -24,42 +27,47 @@ class Look:
 
     nuclei: int = 0
     log_area_um2: float = 0.0
+    log_sharpness: float = 0.0
     features: NDArray[Any] | float = 0.0
 
     @classmethod
-    def of(cls, features: NDArray[Any], area_um2: NDArray[np.float64]) -> "Look":
-        return cls(len(features), float(np.log(area_um2).sum()), features.sum(axis=0, dtype=float))
+    def of(cls, features: NDArray[Any], area_um2: NDArray[np.float64], sharpness: NDArray[np.float32]) -> "Look":
+        log_area, log_sharpness = np.log(np.vstack([area_um2, sharpness]).clip(1e-3)).sum(axis=1)
+        return cls(len(features), log_area, log_sharpness, features.sum(axis=0, dtype=float))
 
     def __add__(self, other: "Look") -> "Look":
-        return Look(self.nuclei + other.nuclei, self.log_area_um2 + other.log_area_um2, self.features + other.features)
+        return Look(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 def flags_of(look: Look, model: Model) -> list[str]:
-    if look.nuclei < _FEWEST_NUCLEI:
+    if look.nuclei < FEWEST_NUCLEI:
         return []
-    # The published methods bring every slide to one stain, and keep no record of the original.
-    strange = isinstance(model.method, Network) and stain_distance(look, model) > _FURTHEST_STAIN
-    return [UNFAMILIAR] * strange + [PIXEL_SIZE] * (abs(doublings(look, model)) > _LARGEST_DOUBLINGS)
-
-
-def doublings(look: Look, model: Model) -> float:
-    """log2 of how much too large the nuclei look. Size alone mistakes large cancer cells, so a probe is better."""
+    features = np.divide(look.features, look.nuclei)
     if model.scale_probe:
-        return float(np.dot(model.scale_probe, np.append(np.divide(look.features, look.nuclei), 1)))
-    return float((look.log_area_um2 / look.nuclei - np.log(_USUAL_AREA_UM2)) / np.log(4))
+        doublings = np.dot(model.scale_probe, np.append(features, 1))
+    else:  # area alone, which takes more large cancer cells for a wrong scale
+        doublings = (look.log_area_um2 / look.nuclei - np.log(_USUAL_AREA_UM2)) / np.log(4)
+    raised = {
+        # The published methods bring every slide to one stain, and keep no record of the original.
+        UNFAMILIAR: isinstance(model.method, Network) and _is_unfamiliar(features, model),
+        SOFT_FOCUS: look.log_sharpness / look.nuclei < np.log(_SOFTEST),
+        PIXEL_SIZE: abs(doublings) > _LARGEST_DOUBLINGS,
+    }
+    return [flag for flag, holds in raised.items() if holds]
 
 
-def stain_distance(look: Look, model: Model) -> float:
-    """To the nearest patient or labelled image that it learned from, in units of how much patients differ."""
+def _is_unfamiliar(features: NDArray[np.float64], model: Model) -> bool:
+    """Its stain is far from every patient and labelled image that the model knows, or its nuclei are less plain."""
     patients = _means(model.reference.features, model.reference.patient)
     known = np.vstack([patients, _means(model.examples.features, model.examples.image)])
-    spread = np.cov(patients.T)
+    spread = np.cov(patients[:, STAIN_FEATURES].T)
     spread += 0.003 * np.diag(spread).mean() * np.eye(len(spread))  # the channels nearly repeat each other
-    gaps = known - np.divide(look.features, look.nuclei)[STAIN_FEATURES]
-    return float(np.sqrt((gaps.T * np.linalg.solve(spread, gaps.T)).mean(axis=0).min()))
+    gaps = (known - features[HEIGHT_FEATURE:])[:, STAIN_FEATURES].T
+    distance = np.sqrt((gaps * np.linalg.solve(spread, gaps)).mean(axis=0).min())
+    return bool(distance > _FURTHEST_STAIN or features[HEIGHT_FEATURE] < known[:, HEIGHT_FEATURE].min() - _HEIGHT_SLACK)
 
 
 def _means(features: NDArray[np.float16], source: NDArray[np.str_]) -> NDArray[np.float64]:
     _, group, counts = np.unique(source, return_inverse=True, return_counts=True)
-    sums = np.array([np.bincount(group, column, len(counts)) for column in features[:, STAIN_FEATURES].T])
-    return np.asarray((sums / counts).T[counts >= _FEWEST_TO_LEARN_A_STAIN])
+    sums = np.array([np.bincount(group, column, len(counts)) for column in features[:, HEIGHT_FEATURE:].T])
+    return np.asarray((sums / counts).T[counts >= _FEWEST_TO_LEARN_FROM])

@@ -9,10 +9,11 @@ import shapely
 from ..nuclei.classes import LABEL_CLASSES
 from ..slides.annotation_files import Drawing, unknown_class
 from ..slides.regions import Region
+from ..vocabulary import PROPOSALS
 from .marks import Lesson, Mark, Rank
 
 _REGION_KINDS = {"roi": "roi", "tumour bed": "roi", "exclude": "exclude", "checked": "checked"}
-_NO_LABEL = ("", "skip", "suggestion", "in situ")
+_NO_LABEL = ("", "skip", "in situ", *PROPOSALS)
 
 
 def lesson_from(drawings: Sequence[Drawing], image_values: Mapping[str, Any]) -> Lesson:
@@ -26,7 +27,7 @@ def lesson_from(drawings: Sequence[Drawing], image_values: Mapping[str, Any]) ->
             continue
         scored = any(key.casefold().startswith("score.") for key in drawing.values) and drawing.shape.area
         if kind := _REGION_KINDS.get(drawing.meaning or "", "roi" if scored else None):
-            regions.append(Region(name := f"{drawing.name} (no. {number})", kind, drawing.shape))
+            regions.append(Region(name := f"{drawing.name} (no. {number})", kind, drawing.shape, drawing.meaning or ""))
             values[name] = drawing.values
         if drawing.meaning in LABEL_CLASSES:
             who, rank = str(drawing.values.get("annotator") or ""), Rank.IMPLIED if drawing.detection else Rank.DRAWN

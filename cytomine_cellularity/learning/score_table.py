@@ -67,6 +67,9 @@ def _rows(path: Path) -> list[Row]:
         if not any(name.startswith("score.") for name in rows[0]):
             raise CellularityError(f"{path} is this program's own output. Add columns like score.cellularity.anna.")
         return rows
+    for heading in rows[0] if rows else ():
+        if (kind := re.split(r"[\W_]", heading)[0]) in KINDS and kind not in rows[0]:
+            raise CellularityError(f'{path} has a column "{heading}". If it holds scores, call it {kind}.')
     return [
         row | {f"score.{kind}.{row.get('rater') or 'pathologist'}": row[kind] for kind in KINDS if row.get(kind)}
         for row in rows

@@ -1,7 +1,5 @@
 """The network: a trunk that maps nucleus centres, and heads that run only at those centres."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,25 +8,12 @@ from ..nuclei.classes import CLASSES
 from ..nuclei.peaks import RAYS
 
 STRIDES_PX = (4, 8, 16, 16)
-HALO_PX = 96  # the student sees no further
+HALO_PX = 96  # the network sees no further
 MEAN_LEVEL = 153.0
 _RING_PX = 5.0
-
-
-@dataclass(frozen=True)
-class Size:
-    """Channels are multiples of 16, which is what ONNX Runtime's 8-bit convolutions work in."""
-
-    stem: int
-    widths: tuple[int, int, int]  # at strides 4, 8 and 16
-    depths: tuple[int, int, int, int]  # further layers at each, and for the context
-    hidden: int
-    embedding: int
-    large: bool = False  # with overlapping patches and shortcuts, which cost too much on a CPU
-
-
-STUDENT = Size(32, (16, 48, 64), (0, 1, 1, 2), 128, 64)
-TEACHER = Size(96, (64, 128, 160), (2, 3, 2, 4), 256, 128, large=True)
+# Channels are multiples of 16, which is what ONNX Runtime's 8-bit convolutions work in.
+_STEM, _WIDTHS = 32, (16, 48, 64)
+_HIDDEN, _EMBEDDING = 128, 64
 
 
 def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequential:
@@ -36,32 +21,17 @@ def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> n
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-class _Residual(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.change = _convolution(width, width)[:2]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.relu(x + self.change(x), inplace=True)
-
-
 class Trunk(nn.Module):
     """A U-Net. The deepest layers inform only the class, so tiles agree on the nuclei at their seam."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self) -> None:
         super().__init__()
-
-        def layers(width: int, depth: int) -> list[nn.Module]:
-            return [_Residual(width) if size.large else _convolution(width, width) for _ in range(depth)]
-
-        (fine, middle, coarse), depths, self._large = size.widths, size.depths, size.large
-        self.stem = _convolution(3, size.stem, 8 if size.large else 4, 4)
-        self.fine = nn.Sequential(_convolution(size.stem, fine), *layers(fine, depths[0]))
-        self.middle = nn.Sequential(
-            _convolution(size.stem + fine * size.large, middle, 3, 2), *layers(middle, depths[1])
-        )
-        self.coarse = nn.Sequential(_convolution(middle, coarse, 3, 2), *layers(coarse, depths[2]))
-        self.context = nn.Sequential(*layers(coarse, depths[3]))
+        fine, middle, coarse = _WIDTHS
+        self.stem = _convolution(3, _STEM, 4, 4)
+        self.fine = nn.Sequential(_convolution(_STEM, fine))
+        self.middle = nn.Sequential(_convolution(_STEM, middle, 3, 2), _convolution(middle, middle))
+        self.coarse = nn.Sequential(_convolution(middle, coarse, 3, 2), _convolution(coarse, coarse))
+        self.context = nn.Sequential(_convolution(coarse, coarse), _convolution(coarse, coarse))
         self.from_coarse, self.up_middle = _convolution(coarse, middle, 1), _convolution(middle, middle)
         self.from_middle, self.up_fine = _convolution(middle, fine, 1), _convolution(fine, fine)
         # Four outputs a cell give a centre map at stride 2 without any costly layer at that stride.
@@ -71,11 +41,11 @@ class Trunk(nn.Module):
     def forward(self, rgb: Tensor) -> tuple[Tensor, list[Tensor]]:
         """From (crop, row, column, channel) levels of 0-255 to centre logits and channel-last feature maps."""
         logits, maps = self.from_patches(self.stem(rgb.permute(0, 3, 1, 2) - MEAN_LEVEL))
-        return functional.pixel_shuffle(logits, 2)[:, 0].float(), maps
+        return functional.pixel_shuffle(logits, 2)[:, 0], maps
 
     def from_patches(self, patches: Tensor) -> tuple[Tensor, list[Tensor]]:
         fine = self.fine(patches)
-        middle = self.middle(torch.cat([patches, fine], 1) if self._large else patches)
+        middle = self.middle(patches)
         coarse = self.coarse(middle)
         middle = self.up_middle(middle + functional.interpolate(self.from_coarse(coarse), scale_factor=2.0))
         fine = self.up_fine(fine + functional.interpolate(self.from_middle(middle), scale_factor=2.0))
@@ -88,7 +58,7 @@ def _sample(features: Tensor, stride_px: int, crop: Tensor, xy: Tensor) -> Tenso
     position = xy / stride_px - 0.5
     corner = position.floor()
     weights = torch.stack([1 - (position - corner), position - corner], -1)
-    cells = corner.long()[..., None] + torch.arange(2, device=xy.device)
+    cells = corner.long()[..., None] + torch.arange(2)
     columns, rows = cells[:, :, 0].clamp(0, width - 1), cells[:, :, 1].clamp(0, height - 1)
     index = (crop[:, None, None, None] * height + rows[..., None]) * width + columns[:, :, None]
     weight = (weights[:, :, 1, :, None] * weights[:, :, 0, None, :]).reshape(-1, 1, 4)
@@ -101,14 +71,12 @@ class Heads(nn.Module):
 
     ring: Tensor
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.register_buffer("ring", _RING_PX * torch.tensor([[0.0, 0], [1, 0], [0, 1], [-1, 0], [0, -1]]))
-        self.near = len(self.ring) * size.widths[0] + size.widths[1]
-        self.outline = nn.Sequential(nn.Linear(self.near, size.hidden), nn.ReLU(), nn.Linear(size.hidden, 2 + RAYS))
-        self.embed = nn.Sequential(
-            nn.Dropout(0.2 * size.large), nn.Linear(self.near + 2 * size.widths[2], size.embedding), nn.ReLU()
-        )
+        self.near = len(self.ring) * _WIDTHS[0] + _WIDTHS[1]
+        self.outline = nn.Sequential(nn.Linear(self.near, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, 2 + RAYS))
+        self.embed = nn.Sequential(nn.Linear(self.near + 2 * _WIDTHS[2], _EMBEDDING), nn.ReLU())
 
     def sample(self, maps: list[Tensor], crop: Tensor, xy: Tensor) -> list[Tensor]:
         points = [xy[:, None] + self.ring] + [xy[:, None]] * (len(maps) - 1)
@@ -121,14 +89,13 @@ class Heads(nn.Module):
 
 
 class Network(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.trunk, self.heads = Trunk(size), Heads(size)
-        self.classes = nn.Linear(size.embedding, len(CLASSES))
+        self.trunk, self.heads = Trunk(), Heads()
+        self.classes = nn.Linear(_EMBEDDING, len(CLASSES))
 
     def maps(self, rgb: Tensor) -> tuple[Tensor, list[Tensor]]:
-        with torch.autocast("cuda", torch.bfloat16, enabled=rgb.is_cuda):
-            return self.trunk(rgb.float())  # type: ignore[no-any-return]
+        return self.trunk(rgb.float())  # type: ignore[no-any-return]
 
     def at(self, maps: list[Tensor], crop: Tensor, xy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The shift, log radii and class scores at these positions."""

@@ -1,5 +1,6 @@
 """From a trained network to the model file: its threshold, classifier, reference sample and figures."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from sklearn.linear_model import Ridge
 from ..learning.calibration import fit_purity
 from ..learning.classifier import Classifier, fit_classifier
 from ..learning.examples import Examples, Reference, is_right
+from ..learning.familiarity import FEWEST_NUCLEI
 from ..learning.matching import match
 from ..learning.model import Model
 from ..nuclei.appearance import APPEARANCE_FEATURES
@@ -20,7 +22,7 @@ from ..nuclei.network import HEIGHT_FEATURE, MPP, Network
 from ..nuclei.table import Nuclei
 from ..slides.grid import BLOCK_PX, Grid
 from ..slides.local import ArraySlide
-from ..slides.slide import Box
+from ..slides.slide import Box, Rgb, resized
 from . import architecture
 from .crops import draw_batch, sampling_odds
 from .datasets import Field
@@ -31,7 +33,8 @@ _THRESHOLDS = np.arange(20, 46) / 100
 _EPITHELIAL = [MALIGNANT, BENIGN]
 _DIAGNOSIS_WEIGHT = 0.4  # a field's diagnosis is a weaker label than a nucleus's own
 _RANGE_CROPS = 64
-_PROBE_ZOOMS, _PROBE_FIELDS, _PROBE_SIDE_PX = (0.5, 1.0, 2.0), 3, 400
+_PROBE_ZOOMS = ((0.5, 1), (1, 1), (1, 1.5), (2, 1))  # and how much coarser the scan, which must not pass for a zoom
+_PROBE_FIELDS, _PROBE_SIDE_PX, _PROBE_PENALTY = 3, 400, 5.0
 _FEWEST_FOR_A_PURITY = 50
 _INVERSE_PENALTY = 0.01
 _REFERENCE_SIZES = {False: 8000, True: 5000}  # from the training patients, and from the set-aside ones
@@ -50,11 +53,11 @@ class _Found:
 
 def assemble_model(trained: architecture.Network, fields: list[Field], origin: dict[str, Any]) -> Model:
     learned_from, rng = [field for field in fields if not field.set_aside], np.random.default_rng(origin["seed"])
-    crops = draw_batch(learned_from, sampling_odds(learned_from), _RANGE_CROPS, 1.0, rng).rgb
+    crops = draw_batch(learned_from, sampling_odds(learned_from), _RANGE_CROPS, rng).rgb
     eager = Network(*export_graphs(trained, list(crops)), float(_THRESHOLDS[0]), architecture.HALO_PX)
     # The network's own last layer only shares out the labels that allow several classes.
     head = Classifier(trained.classes.weight.detach().numpy().T, trained.classes.bias.detach().numpy())
-    candidates = [(field, nuclei_of(eager, field)) for field in fields]
+    candidates = [(field, nuclei_of(eager, field.rgb)) for field in fields]
     held_out = [(field, nuclei) for field, nuclei in candidates if field.set_aside and not field.diagnosis]
     mean_f1 = [np.mean(list(_detection([_label(*pair, at) for pair in held_out]).values())) for at in _THRESHOLDS]
     threshold = float(_THRESHOLDS[np.argmax(mean_f1)])
@@ -80,8 +83,8 @@ def assemble_model(trained: architecture.Network, fields: list[Field], origin: d
     )
 
 
-def nuclei_of(network: Network, field: Field, zoom: float = 1.0) -> Nuclei:
-    grid = Grid(ArraySlide(field.rgb), (MPP * zoom, MPP * zoom), MPP)
+def nuclei_of(network: Network, rgb: Rgb, zoom: float = 1.0) -> Nuclei:
+    grid = Grid(ArraySlide(rgb), (MPP * zoom, MPP * zoom), MPP)
     window = Box(0, 0, *(np.ceil(grid.size / BLOCK_PX) * BLOCK_PX).astype(int).tolist()).grown(network.halo_px)
     return network.find_nuclei(grid.read(window), window, grid.size)
 
@@ -165,16 +168,21 @@ def _purities(found: Sequence[_Found], classifier: Classifier) -> NDArray[np.flo
 
 
 def _scale_probe(network: Network, fields: Sequence[Field]) -> list[float]:
-    """Weights and an offset that give log2 of the zoom from a nucleus's features, learned from wrong pixel sizes."""
-    taken, rows, zooms = Counter[str](), [], []
+    """Weights and an offset that give log2 of the zoom from an image's mean features."""
+    by_patient = defaultdict(list)
     for field in fields:
-        taken[field.patient] += 1
-        for zoom in _PROBE_ZOOMS if taken[field.patient] <= _PROBE_FIELDS else ():
-            side = int(_PROBE_SIDE_PX / max(zoom, 1))
-            rows.append(nuclei_of(network, replace(field, rgb=field.rgb[:side, :side]), zoom).features)
-            zooms += [zoom] * len(rows[-1])
-    ridge = Ridge().fit(np.vstack(rows), np.log2(zooms))
-    return [round(float(weight), 6) for weight in (*ridge.coef_, ridge.intercept_)]
+        by_patient[field.dataset, field.patient].append(field)
+    found, zooms = list[NDArray[np.float32]](), list[float]()
+    for own, (zoom, coarser) in itertools.product(by_patient.values(), _PROBE_ZOOMS):
+        side = int(_PROBE_SIDE_PX / max(zoom, 1))
+        parts = (one.rgb[:side, :side] for one in own[:_PROBE_FIELDS])
+        scans = (resized(part, int(part.shape[1] / coarser), int(len(part) / coarser)) for part in parts)
+        features = np.vstack([nuclei_of(network, rgb, zoom * coarser).features for rgb in scans])
+        if len(features) >= FEWEST_NUCLEI:
+            found, zooms = [*found, features], [*zooms, zoom]
+    spread = np.vstack(found).std(axis=0) + 1e-3
+    ridge = Ridge(_PROBE_PENALTY).fit([features.mean(axis=0) / spread for features in found], np.log2(zooms))
+    return [round(float(weight), 6) for weight in (*ridge.coef_ / spread, ridge.intercept_)]
 
 
 def _by_dataset(found: Sequence[_Found]) -> dict[str, list[_Found]]:

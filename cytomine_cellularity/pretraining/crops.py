@@ -48,17 +48,12 @@ def sampling_odds(pool: list[Field]) -> NDArray[np.float64]:
     return np.asarray(odds / odds.sum())
 
 
-def draw_batch(
-    pool: list[Field], odds: NDArray[np.float64], size: int, harshness: float, rng: np.random.Generator
-) -> Batch:
-    """`harshness` scales how far stain and focus are changed."""
-    crops = [
-        _draw_crop(pool[pick], index, harshness, rng) for index, pick in enumerate(rng.choice(len(pool), size, p=odds))
-    ]
+def draw_batch(pool: list[Field], odds: NDArray[np.float64], size: int, rng: np.random.Generator) -> Batch:
+    crops = [_draw_crop(pool[pick], index, rng) for index, pick in enumerate(rng.choice(len(pool), size, p=odds))]
     return Batch.joined(crops)
 
 
-def _draw_crop(field: Field, index: int, harshness: float, rng: np.random.Generator) -> Batch:
+def _draw_crop(field: Field, index: int, rng: np.random.Generator) -> Batch:
     turn, flip, zoom = rng.integers(FINE_RAYS), rng.choice([-1, 1]), np.exp(rng.uniform(-0.17, 0.17))
     cos, sin = np.cos(turn * 2 * np.pi / FINE_RAYS), np.sin(turn * 2 * np.pi / FINE_RAYS)
     to_field = zoom * np.array([[cos, -sin * flip], [sin, cos * flip]])
@@ -78,7 +73,7 @@ def _draw_crop(field: Field, index: int, harshness: float, rng: np.random.Genera
     inside = reach < CROP_PX / 2 - 1
     rays = (turn + flip * np.arange(RAYS) * (FINE_RAYS // RAYS)) % FINE_RAYS
     return Batch(
-        rgb=_rescan(_restain(rgb, harshness, rng), harshness, rng)[None],
+        rgb=_rescan(_restain(rgb, rng), rng)[None],
         plain=np.asarray(rgb, np.uint8)[None],
         centre_map=_centre_map(xy[reach < CROP_PX / 2 + 3 * _CENTRE_SIGMA_PX])[None],
         labelled=((x >= left) & (x < right) & (y >= top) & (y < bottom))[None],
@@ -97,11 +92,11 @@ def _centre_map(xy: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.asarray(np.exp(-nearest_px2 / (2 * _CENTRE_SIGMA_PX**2)), np.float32)
 
 
-def _restain(rgb: NDArray[Any], harshness: float, rng: np.random.Generator) -> NDArray[Any]:
+def _restain(rgb: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     """Other amounts and hues of the stains, another white point, saturation and contrast."""
 
     def change(limit: float, *shape: int) -> NDArray[np.float64]:
-        return rng.uniform(-limit, limit, shape) * harshness
+        return rng.uniform(-limit, limit, shape)
 
     mixing = (_UNMIX * np.exp(change(0.4, 3))) @ (_STAINS + change(0.13, 3, 3)) * np.exp(change(0.3))
     density = cv2.LUT(rgb, DENSITY ** np.exp(change(0.15)).astype(np.float32))
@@ -110,15 +105,15 @@ def _restain(rgb: NDArray[Any], harshness: float, rng: np.random.Generator) -> N
     return cv2.transform(np.minimum(light, 1), 255 * (np.eye(3) * (1 - greying) + greying / 3))
 
 
-def _rescan(rgb: NDArray[Any], harshness: float, rng: np.random.Generator) -> NDArray[np.uint8]:
+def _rescan(rgb: NDArray[Any], rng: np.random.Generator) -> NDArray[np.uint8]:
     """From sharpened to blurred, with sensor noise, and at times with coarser pixels and JPEG."""
     blur = rng.uniform(-0.8, 0.8)
     rgb = cv2.addWeighted(rgb, 1 - blur, cv2.GaussianBlur(rgb, (5, 5), rng.uniform(0.7, 1.4)), blur, 0)
     noise = (rng.random(rgb.shape, np.float32) - 0.5) * np.float32(rng.uniform(0, 16))
     levels = cv2.add(rgb, noise, dtype=cv2.CV_8U)
-    if rng.random() < 0.15 * harshness:
+    if rng.random() < 0.15:
         levels = cv2.resize(levels, (int(CROP_PX * rng.uniform(0.45, 0.9)),) * 2, interpolation=cv2.INTER_AREA)
-    if rng.random() < 0.2 * harshness:
+    if rng.random() < 0.2:
         jpeg = cv2.imencode(".jpg", levels, (cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(35, 90))))[1]
         levels = np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR))
     return np.asarray(cv2.resize(levels, (CROP_PX, CROP_PX), interpolation=cv2.INTER_CUBIC), np.uint8)

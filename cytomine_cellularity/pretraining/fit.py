@@ -4,16 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .architecture import Network, Size
+from .architecture import Network
 from .crops import draw_batch, sampling_odds
 from .datasets import Field
 from .losses import batch_losses
@@ -26,11 +23,9 @@ _WARM_UP_STEPS = 100
 
 @dataclass(frozen=True)
 class Recipe:
-    size: Size
     steps: int
     seed: int
-    batch: int
-    harshness: float  # of the changes to stain and focus
+    batch: int = 16
     rate: float = 6e-3
     decay: float = 0.05
 
@@ -63,32 +58,16 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     return matrix
 
 
-@dataclass(frozen=True)
-class _Batches(torch.utils.data.Dataset[dict[str, Tensor]]):
-    fields: list[Field]
-    recipe: Recipe
-
-    @cached_property
-    def _odds(self) -> NDArray[np.float64]:
-        return sampling_odds(self.fields)
-
-    def __getitem__(self, step: int) -> dict[str, Tensor]:
-        rng = np.random.default_rng([self.recipe.seed, step])
-        batch = draw_batch(self.fields, self._odds, self.recipe.batch, self.recipe.harshness, rng)
-        return {name: torch.from_numpy(column) for name, column in vars(batch).items()}
-
-
 def fit_network(
-    fields: list[Field], recipe: Recipe, checkpoint: Path, teachers: Sequence[Network | Teacher] = (), loaders: int = 0
+    fields: list[Field], recipe: Recipe, checkpoint: Path, teachers: Sequence[Network | Teacher] = ()
 ) -> Network:
-    """Each step has its own seed, so a resumed run continues as if it had never stopped. Uses a GPU if there is one.
+    """Each step has its own seed, so a resumed run continues as if it had never stopped.
 
     The network starts from the first teacher, if that is a network like it.
     """
     torch.manual_seed(recipe.seed)
     torch.set_flush_denormal(True)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    network = Network(recipe.size).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = Network().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if teachers and isinstance(teachers[0], Network):
         network.load_state_dict(teachers[0].state_dict())
     matrices = [weight for weight in network.parameters() if weight.ndim > 1 and len(weight) > 4]
@@ -99,29 +78,25 @@ def fit_network(
     ]
     parts, done = [network, *optimisers], 0
     if checkpoint.exists():
-        saved = torch.load(checkpoint, device, weights_only=True)
+        saved = torch.load(checkpoint, weights_only=True)
         if saved["recipe"] != asdict(recipe):
             raise ValueError(f"{checkpoint} was trained with other settings: {saved['recipe']}")
         done = saved["done"]
         for part, state in zip(parts, saved["states"], strict=False):
             part.load_state_dict(state)
 
-    steps, totals = range(done + 1, recipe.steps + 1), defaultdict[str, Any](float)
-    batches = torch.utils.data.DataLoader(
-        _Batches(fields, recipe), None, sampler=steps, num_workers=loaders, pin_memory=device.type == "cuda"
-    )
-    for step, batch in zip(steps, batches, strict=True):
+    odds, totals = sampling_odds(fields), defaultdict[str, float](float)
+    for step in range(done + 1, recipe.steps + 1):
+        batch = draw_batch(fields, odds, recipe.batch, np.random.default_rng([recipe.seed, step]))
         torch.manual_seed(recipe.seed << 32 | step)
-        losses = batch_losses(
-            network, {name: one.to(device, non_blocking=True) for name, one in batch.items()}, teachers
-        )
+        losses = batch_losses(network, {name: torch.from_numpy(one) for name, one in vars(batch).items()}, teachers)
         network.zero_grad()
         torch.stack(list(losses.values())).sum().backward()  # type: ignore[no-untyped-call]
         for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = recipe.rate * min(step / _WARM_UP_STEPS, 1 - (step - 1) / recipe.steps)
             optimiser.step()
         for name, loss in losses.items():
-            totals[name] += loss.detach() / _CHECKPOINT_STEPS
+            totals[name] += loss.item() / _CHECKPOINT_STEPS
         if step % _CHECKPOINT_STEPS == 0 or step == recipe.steps:
             log.info("step %d: %s", step, ", ".join(f"{name} {total:.3f}" for name, total in totals.items()))
             totals.clear()

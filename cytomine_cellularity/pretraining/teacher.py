@@ -19,14 +19,14 @@ class Teacher:
     classifier: Classifier
 
     def maps(self, rgb: Tensor) -> tuple[Tensor, list[Any]]:
-        seen = [self.network.maps(crop) for crop in rgb.cpu().numpy()]
-        return torch.tensor(np.array([centre_map for centre_map, _ in seen]), device=rgb.device).logit(1e-6), seen
+        seen = [self.network.maps(crop) for crop in rgb.numpy()]
+        return torch.tensor(np.array([centre_map for centre_map, _ in seen])).logit(1e-6), seen
 
     def at(self, seen: list[Any], crop: Tensor, xy: Tensor) -> tuple[Tensor, ...]:
         """`crop` is sorted."""
         answers = []
         for index, (centre_map, maps) in enumerate(seen):
-            places = xy[crop == index].cpu().numpy()
+            places = xy[crop == index].numpy()
             shift, log_radii, embedding = self.network.at(maps, places)
             columns, rows = (places // CELL_PX).astype(int).clip(0, np.subtract(centre_map.shape[::-1], 1)).T
             shape = log_radii.mean(axis=1), log_radii.std(axis=1)
@@ -34,4 +34,4 @@ class Teacher:
             blank = np.zeros((len(places), APPEARANCE_FEATURES))
             features = np.column_stack([embedding, centre_map[rows, columns], *shape, blank])
             answers.append((shift, log_radii, np.log(self.classifier.probabilities(features) + 1e-9)))
-        return tuple(torch.tensor(np.concatenate(parts), device=xy.device) for parts in zip(*answers, strict=True))
+        return tuple(torch.tensor(np.concatenate(parts)) for parts in zip(*answers, strict=True))

@@ -45,7 +45,7 @@ def survey_page(survey: Survey) -> bytes:
 
 
 def _rated_areas(images: Sequence[Standing]) -> dict[str, list[RatedArea]]:
-    """By kind. The model has a say only where its result is current."""
+    """By kind. The model has a say only where its result is current and assessable."""
     by_name = {one.result.image: one for one in images}
     values = {
         (name, region): found
@@ -56,6 +56,7 @@ def _rated_areas(images: Sequence[Standing]) -> dict[str, list[RatedArea]]:
     for (name, region), kinds in read_ratings(values, lambda key: ", region ".join(filter(None, key))).items():
         result = by_name[name].result
         scores = {"": result.scores, **dict(result.regions)}.get(region) if by_name[name].status == OK else None
+        scores = None if scores and scores.flags else scores
         for kind, raters in kinds.items():
             rated[kind].append(
                 RatedArea(name, region, getattr(scores, kind, None), raters, result.values.get("patient", ""))

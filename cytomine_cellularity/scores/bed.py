@@ -20,7 +20,8 @@ class Bed:
     diameters_mm: list[float]  # the longer first
     cellularity: float
     in_situ_share: float | None  # of the tumour's area; None where nobody drew any in situ region
-    area_mm2: float  # that the cellularity is of: without exclusions and artefacts, if it is drawn
+    area_mm2: float  # that the cellularity is of: without exclusions and artefacts, nor glass if only proposed
+    partial: bool = False  # proposed within regions, beyond which the tumour may go on
 
 
 def propose_bed(density: Density) -> Geometry:

@@ -78,6 +78,8 @@ def _unusable(slides: Sequence[Standing]) -> Iterator[str]:
             yield f"{image} failed." if slide.status == FAILED else f"{image} is {slide.status}."
         elif scores and scores.verdict == NOT_ASSESSABLE:
             yield f"{image} is not assessable."
+        elif slide.result.bed and slide.result.bed.partial:
+            yield f"Only regions of {image} were analysed. Draw its tumour bed."
         if entered.EITHER in _text(slide, entered.CASE):
             yield f"{image} is entered under several cases."
 

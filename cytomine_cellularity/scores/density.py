@@ -26,6 +26,11 @@ class Content:
         return self.malignant / self.nuclei if self.nuclei else None
 
     @property
+    def scraped_purity(self) -> float | None:
+        """Tissue that was not analysed would be scraped too, and is taken to hold no tumour."""
+        return self.malignant / (self.nuclei + self.uncounted) if self.nuclei else None
+
+    @property
     def cellularity(self) -> float | None:
         return min(1.0, self.covered_um2 / self.analysed_um2) if self.analysed_um2 else None
 
@@ -63,7 +68,7 @@ class Density:
         return np.asarray(np.minimum(covered / np.maximum(analysed, 1e-3), 1))
 
     def shape_of(self, mask: Mask) -> Geometry:
-        shape = shapely.transform(outline_of(mask), lambda xy: xy * self.block_um)
+        shape = outline_of(mask, lambda xy: xy * self.block_um)
         return polygons_of(shape.intersection(shapely.box(0, 0, *self.size_um)))
 
     def inside(self, shape: Geometry) -> Content:

@@ -1,5 +1,6 @@
 """Where to scrape or punch for sequencing. Shapes here are in µm."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,9 +40,11 @@ class Dissector:
     def outline(self, wanted: float, fewest_malignant: int, corrected: Callable[[float], float]) -> list[Geometry]:
         """The parts that hold the most tumour at the wanted purity, both as counted and as corrected. Maybe none."""
         candidates = []
-        for level in _LEVELS:
+        traces = (self._traced(self._centres(level)) for level in _LEVELS)
+        # Hot spots come last, for a tumour such as a ring that no outline without holes can follow.
+        for shapes in itertools.chain(traces, [self.hot_spots(fewest_malignant)]):
             parts, malignant, nuclei = list[Geometry](), 0, 0.0
-            found = [(part, self._fine.inside(part)) for part in self._traced(self._centres(level))]
+            found = [(part, self._fine.inside(part)) for part in shapes]
             for part, content in sorted(found, key=lambda pair: -pair[1].malignant):
                 with_it = malignant + content.malignant, nuclei + content.nuclei + content.uncounted
                 purity = max(0.0, with_it[0] / max(with_it[1], 1) - _RECOUNT_MARGIN)
@@ -63,8 +66,8 @@ class Dissector:
         least = worth.max() / 2
         while len(spots) < _MOST_HOT_SPOTS and worth.max() > least:
             best = worth.argmax()
-            spots.append(shapely.Point(x[best], y[best]).buffer(_RADIUS_UM, quad_segs=8))
-            worth = worth * (np.hypot(x - x[best], y - y[best]) >= NARROWEST_UM)
+            spots.append(shapely.Point(x[best], y[best]).buffer(1.01 * _RADIUS_UM, quad_segs=8))
+            worth = worth * (np.hypot(x - x[best], y - y[best]) > 1.02 * NARROWEST_UM)
         return spots
 
     def _centres(self, level: float) -> Mask:

@@ -20,6 +20,7 @@ from .verdict import Criteria
 _SMALLEST_MAP_UM = 250.0
 _MOST_VERTICES = 190  # Cytomine simplifies an annotation of over 200, which would look like a person's edit
 _GRID_PX = 1.0
+_SCRAPED = "dissect here", "tumour hot spot"
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Proposer:
             return []
         return [self._outline(kind, band) for kind, band in cellularity_contours(self.density)]
 
-    def bed(self, drawn: tuple[Geometry, Scores] | None, in_situ: Geometry) -> tuple[list[Outline], Bed | None]:
+    def bed(
+        self, drawn: tuple[Geometry, Scores] | None, in_situ: Geometry, bounded: bool
+    ) -> tuple[list[Outline], Bed | None]:
         """`drawn` is a person's bed with its scores. Without one, a bed is proposed. Shapes are in pixels."""
         in_situ = self._in_um(in_situ)
         if drawn:
@@ -60,16 +63,21 @@ class Proposer:
             return [], None
         else:
             outlines = [self._outline("proposed bed", shape)]
-            cellularity, area_mm2 = outlines[0].cellularity, outlines[0].area_mm2
+            cellularity, area_mm2 = outlines[0].cellularity, self.density.inside(shape).analysed_um2 / 1e6
         share = in_situ_share(self.density, shape, in_situ)
-        return outlines, Bed(bool(drawn), diameters_mm(shape), cellularity or 0.0, share, area_mm2)
+        return outlines, Bed(
+            bool(drawn), diameters_mm(shape), cellularity or 0.0, share, area_mm2, bounded and not drawn
+        )
 
     def _in_um(self, shape: Geometry) -> Geometry:
         return shapely.transform(shape, lambda xy: xy * self.mpp)
 
     def _outline(self, kind: str, shape_um: Geometry) -> Outline:
         content = self.density.inside(shape_um)
-        shares = {"purity": content.purity, "cellularity": content.cellularity}
+        shares = {
+            "purity": content.scraped_purity if kind in _SCRAPED else content.purity,
+            "cellularity": content.cellularity,
+        }
         purity, cellularity = (value and self.corrected(name, value) for name, value in shares.items())
         frame = shapely.box(0, 0, *np.rint(self.density.size_um / self.mpp))
         shape = _plain(shapely.transform(shape_um, lambda xy: xy / self.mpp).intersection(frame))

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from .cases import Case
 from .result import Scores
 from .standing import OK, STATUSES, Standing
-from .verdict import ADEQUATE, BORDERLINE, INADEQUATE, NOT_ASSESSABLE
+from .verdict import NOT_ASSESSABLE, VERDICTS
 
-VERDICTS = (ADEQUATE, BORDERLINE, INADEQUATE, NOT_ASSESSABLE)
 # What decides an image's numbers, besides its own regions and pixel size.
 _SETTINGS = ("version", "threshold", "fewest_malignant", "dissection_purity")
 

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-ADEQUATE, BORDERLINE, INADEQUATE, NOT_ASSESSABLE = "adequate", "borderline", "inadequate", "not assessable"
-UNFAMILIAR, PIXEL_SIZE, ARTEFACTS = "unfamiliar tissue", "pixel size", "artefacts"
+VERDICTS = "adequate", "borderline", "inadequate", "not assessable"
+ADEQUATE, BORDERLINE, INADEQUATE, NOT_ASSESSABLE = VERDICTS
+UNFAMILIAR, SOFT_FOCUS, PIXEL_SIZE, ARTEFACTS = "unfamiliar tissue", "soft focus", "pixel size", "artefacts"
 FLAG_TEXTS = {
     UNFAMILIAR: "The tissue is unlike any that the model learned from. Label a few fields, and train.",
+    SOFT_FOCUS: "The picture is softer than those that the model learned from. Scan it again, in focus at 20× or more.",
     PIXEL_SIZE: "The size of the nuclei contradicts the pixel size. Check it.",
     ARTEFACTS: "Artefacts hide most of the tissue.",
 }

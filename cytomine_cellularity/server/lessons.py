@@ -17,6 +17,7 @@ from .annotations import Annotation, ImageAnnotations
 from .connection import Connection, Json
 from .history import History
 from .metadata import Domain
+from .properties import entered_values
 from .record import Prediction, Record, State, shape_key
 from .terms import Terms
 from .together import together
@@ -66,11 +67,11 @@ class LessonReader:
         by_id = history.on_server | {found.id: found for found in listed}
 
         regions = drawn_regions(history, self.terms)
-        values: dict[str | None, Mapping[str, str]] = {None: _properties(domain)}
+        values: dict[str | None, Mapping[str, str]] = {None: entered_values(domain)}
         for region, drawn in regions:
             if region.kind == "roi":
-                original = _properties(by_id[drawn.parent].domain) if drawn.parent in by_id else {}
-                values[region.name] = original | _properties(drawn.domain)
+                original = entered_values(by_id[drawn.parent].domain) if drawn.parent in by_id else {}
+                values[region.name] = original | entered_values(drawn.domain)
         given = (
             mark
             for found in listed
@@ -141,7 +142,3 @@ class LessonReader:
 def _enclosed(shape: Geometry) -> Geometry:
     """Proposed outlines are closed lines, and a person may adopt one."""
     return shapely.Polygon(shape) if shapely.is_closed(shape) and shapely.get_num_points(shape) > 3 else shape
-
-
-def _properties(domain: Domain) -> dict[str, str]:
-    return {one["key"].strip().casefold(): one["value"] for one in domain.properties()}

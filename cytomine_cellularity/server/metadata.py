@@ -98,6 +98,9 @@ class Domain:
         """The stored versions of one of our files, oldest first."""
         return [file for file in self.attachments() if _is_version(file, name)]
 
+    def is_in_parts(self, name: str) -> bool:
+        return any(_is_version(file, name) and file["filename"] != whole_name(file) for file in self._stored_files())
+
     def attach(self, name: str, content: bytes, replacing: Collection[int] | None = None) -> int:
         """Store a file, then delete its other versions (or only those in `replacing`). Returns its id.
 

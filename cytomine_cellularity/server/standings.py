@@ -2,9 +2,7 @@
 
 import gzip
 import json
-import re
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +11,6 @@ from typing import cast
 
 from ..errors import CellularityError
 from ..reports.folder import PREVIEW
-from ..scores.entered import EITHER
 from ..scores.result import Result
 from ..scores.standing import Standing
 from ..slides.regions import Region, regions_digest
@@ -22,7 +19,7 @@ from .connection import Connection, Json, Outcome, ServerError
 from .history import History
 from .lessons import drawn_regions
 from .metadata import Domain, read_file
-from .properties import STATUS
+from .properties import STATUS, entered_values
 from .record import FORMAT_VERSION, RECORD, Prediction, Record, parse_record
 from .slide import ServerSlide
 from .terms import Terms
@@ -46,7 +43,7 @@ class StandingReader:
     def read(self, image: Json, name: str) -> Standing:
         domain = Domain.of(self.connection, image)
         link = f"{self.connection.address}/#/project/{image['project']}/image/{image['id']}"
-        bare = Standing(Result(name, "", values=_entered(domain)), link=link)
+        bare = Standing(Result(name, "", values=entered_values(domain)), link=link)
         status = bare.result.values.get(STATUS, "")
         if status.startswith("failed"):
             failure = status.removeprefix("failed").lstrip(": ") or status
@@ -93,7 +90,9 @@ class StandingReader:
     def _on_region(self, region: Annotation) -> dict[str, str]:
         """Review does not copy the original's properties."""
         original = region.parent and _unless_deleted(self.connection.get, f"annotation/{region.parent}.json")
-        return (_entered(Domain.of(self.connection, original)) if original else {}) | _entered(region.domain)
+        return (entered_values(Domain.of(self.connection, original)) if original else {}) | entered_values(
+            region.domain
+        )
 
     def _file(self, file_id: int) -> bytes:
         return _unless_deleted(read_file, self.connection, file_id) or b""
@@ -115,12 +114,3 @@ def _unless_deleted(read: Callable[..., Outcome], *arguments: object) -> Outcome
         if error.status != 404:
             raise
         return None
-
-
-def _entered(domain: Domain) -> dict[str, str]:
-    """Properties by key, where "Bed (mm)" is bed_mm. A key can be there twice, and then neither value is chosen."""
-    values: defaultdict[str, set[str]] = defaultdict(set)
-    for one in domain.properties():
-        key = one["key"].strip().casefold()
-        values[key if key.startswith("score.") else re.sub(r"[\W_]+", "_", key).strip("_")].add(one["value"].strip())
-    return {key: EITHER.join(sorted(texts)) for key, texts in values.items()}

@@ -2,33 +2,30 @@
 
 import cv2
 import numpy as np
-import shapely
 from numpy.typing import NDArray
 from shapely import Geometry
 
 from ..nuclei.appearance import DENSITY
 from .grid import BLOCK_PX
-from .masks import Mask, disc, outline_of
-from .slide import UNSCANNED, Box, PixelSize, Rgb
+from .masks import Mask, disc, outline_of, pieces_holding
+from .slide import UNSCANNED, Rgb
 from .tiling import Tile
-from .tissue import Cells
+from .tissue import glass_level
 
 # A dark nucleus or a few red blood cells can fill a cell, so a mark must be wider than that. Its edge fades out.
 _NARROWEST_UM, _MARGIN_UM = 24.0, {"unscanned": 0.0, "ink": 32.0, "fold": 16.0, "dirt": 16.0}
 _LEAST_FOLD_DENSITY, _FOLD_FACTOR = 1.7, 1.4
-_PLAIN_SHARE = 0.04
 _BLURRED_RATIO, _LEAST_CONTRAST = 0.25, 6.0
 
 
-def find_artefacts(overview: Rgb, slide_box: Box, mpp: PixelSize) -> dict[str, Geometry]:
-    """Those that are present, by kind, in full-resolution pixels. No two overlap."""
-    cells = Cells(overview, slide_box, mpp)
-    taken, found = np.zeros(cells.rgb.shape[:2], bool), {}
-    square = np.ones((round(_NARROWEST_UM / cells.side_um) // 2 * 2 + 1,) * 2, np.uint8)
-    for kind, seen in _by_colour(cells.rgb).items():
+def marked_cells(rgb: Rgb, cell_um: float) -> dict[str, Mask]:
+    """The artefacts that are present in an overview, by kind. No two overlap."""
+    taken, found = np.zeros(rgb.shape[:2], bool), {}
+    square = np.ones((round(_NARROWEST_UM / cell_um) // 2 * 2 + 1,) * 2, np.uint8)
+    for kind, seen in _by_colour(rgb).items():
         if (wide := cv2.morphologyEx(seen.astype(np.uint8), cv2.MORPH_OPEN, square)).any():
-            marked = cv2.dilate(wide, disc(_MARGIN_UM[kind] / cells.side_um)).astype(bool) & ~taken
-            found[kind], taken = cells.shape_of(marked), taken | marked
+            found[kind] = cv2.dilate(wide, disc(_MARGIN_UM[kind] / cell_um)).astype(bool) & ~taken
+            taken |= found[kind]
     return found
 
 
@@ -37,12 +34,10 @@ def _by_colour(rgb: Rgb) -> dict[str, Mask]:
     red, green, blue = (cv2.LUT(channel, DENSITY) for channel in cv2.split(rgb))
     least, most = np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
     # Both stains absorb green most. Blue and green ink absorb red more, red ink lets only red through, black nothing.
-    ink = (
-        _holding(red > green + 0.03, red > 1.25 * green + 0.1)
-        | ((blue > 0.72 * green) & (blue > red + 0.8))
-        | (least > 1.5)
-    )
-    glass = np.percentile(least[::4, ::4], 2)
+    # Thin blue ink has the colour of haematoxylin, so it counts only where it runs into thick.
+    ink = pieces_holding(red > green + 0.03, red > green + np.minimum(0.25 * green + 0.1, 0.35))
+    ink |= ((blue > 0.72 * green) & (blue > red + 0.8)) | (least > 1.5)
+    glass = DENSITY[round(glass_level(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)))]
     dirt = (least > glass + 0.15) & (most - least < 0.16 * most) & ~ink
     # A fold doubles both stains. Lymphocytes and tumour are dark too, but only with haematoxylin.
     fold, tissue = (green > _LEAST_FOLD_DENSITY) & ~ink, (green > 0.25) & ~ink
@@ -50,16 +45,6 @@ def _by_colour(rgb: Rgb) -> dict[str, Mask]:
         for density in (green, green - 1.08 * red):
             fold &= density > _FOLD_FACTOR * max(0.25, np.percentile(density[tissue], 75))
     return {"unscanned": cv2.inRange(rgb, UNSCANNED, UNSCANNED) > 0, "ink": ink, "fold": fold, "dirt": dirt}
-
-
-def _holding(faint: Mask, plain: Mask) -> Mask:
-    """The pieces of `faint` that are in part `plain`. Thin blue ink has the colour of haematoxylin."""
-    if not plain.any():
-        return plain
-    count, pieces = cv2.connectedComponents(faint.astype(np.uint8))
-    index = np.asarray(pieces, np.int32)
-    plain_cells, cells = (np.bincount(index[mask], minlength=count) for mask in (plain, faint))
-    return np.asarray((plain_cells > _PLAIN_SHARE * cells)[index])
 
 
 def sharpness(rgb: Rgb) -> NDArray[np.float32]:
@@ -77,8 +62,8 @@ def sharpness(rgb: Rgb) -> NDArray[np.float32]:
     return np.where(coarse > _LEAST_CONTRAST, fine / np.maximum(coarse, 1), 1).astype(np.float32)
 
 
-def blurred_part(rgb: Rgb, tile: Tile) -> Geometry:
-    """Of the tile's core, in grid pixels. `rgb` shows its window."""
+def blurred_part(sharp: NDArray[np.float32], tile: Tile) -> Geometry:
+    """Of the tile's core, in grid pixels. `sharp` is the `sharpness` of its window."""
     core = tile.core.relative_to(tile.window).shrunk(BLOCK_PX)
-    blurred = sharpness(rgb)[core.slices] < _BLURRED_RATIO
-    return shapely.transform(outline_of(blurred), lambda xy: xy * BLOCK_PX + tile.core[:2])
+    blurred = sharp[core.slices] < _BLURRED_RATIO
+    return outline_of(blurred, lambda xy: xy * BLOCK_PX + tile.core[:2])

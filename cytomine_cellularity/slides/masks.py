@@ -1,6 +1,6 @@
 """Between masks of cells and shapes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import cv2
 import numpy as np
@@ -10,6 +10,7 @@ from shapely import Geometry
 
 Mask = NDArray[np.bool_]
 FRACTION_BITS = 4
+_SPECK_SHARE = 0.04
 
 
 def disc(radius: float) -> NDArray[np.uint8]:
@@ -17,11 +18,21 @@ def disc(radius: float) -> NDArray[np.uint8]:
     return np.asarray(np.hypot(steps, steps[:, None]) <= radius, np.uint8)
 
 
-def outline_of(mask: Mask) -> Geometry:
-    """Exactly the cells of the mask, as the union of each row's runs."""
+def outline_of(mask: Mask, placed: Callable[[NDArray[np.float64]], NDArray[np.float64]]) -> Geometry:
+    """Exactly the cells of the mask, as the union of each row's runs. `placed` moves their corners into place."""
     rows, columns = np.nonzero(np.diff(mask, axis=1, prepend=False, append=False))
     runs = shapely.box(columns[::2], rows[::2], columns[1::2], rows[::2] + 1)
-    return shapely.simplify(shapely.union_all(runs), 0)
+    return shapely.transform(shapely.simplify(shapely.union_all(runs), 0), placed)
+
+
+def pieces_holding(mask: Mask, seeds: Mask) -> Mask:
+    """The pieces of `mask` of which more than a speck is in `seeds`."""
+    if not seeds.any():
+        return seeds
+    count, pieces = cv2.connectedComponents(mask.astype(np.uint8))
+    index = np.asarray(pieces, np.int32)
+    seeded, cells = (np.bincount(index[part], minlength=count) for part in (seeds & mask, mask))
+    return np.asarray((seeded > _SPECK_SHARE * cells)[index])
 
 
 def fixed_point(xy: NDArray[np.float64]) -> NDArray[np.int32]:

@@ -21,7 +21,7 @@ class Region:
 
     @property
     def bounds_analysis(self) -> bool:
-        """Marking the in situ part of a tumour does not set the rest aside."""
+        """Marking the in situ part of a tumour neither sets the rest aside nor adds to the regions."""
         return self.kind == "roi" and self.meaning != "in situ"
 
 
@@ -113,10 +113,11 @@ def scope_of(regions: Sequence[Region], tissue: Geometry, artefacts: Mapping[str
         analysed = polygons_of(shape.difference(excluded)) if excluded.area else shape
         return Area(analysed, max(0.0, shape.area - analysed.area))
 
-    shapes = [region.shape for region in drawn]
-    parts = shapes if any(region.bounds_analysis for region in drawn) else [tissue, *artefacts.values(), *shapes]
-    whole = area(shapely.union_all(parts) if len(parts) > 1 else parts[0])
-    areas = [area(shape) for shape in (*shapes, bed) if shape.area]
+    bounds, shapes = [one.shape for one in drawn if one.bounds_analysis], [one.shape for one in drawn]
+    parts = bounds or [tissue, *artefacts.values(), *shapes]
+    everything = shapely.union_all(parts) if len(parts) > 1 else parts[0]
+    shapes = [one.shape if one.bounds_analysis else polygons_of(one.shape.intersection(everything)) for one in drawn]
+    whole, *areas = map(area, [everything, *shapes, *([bed] if bed.area else [])])
     scope = Scope(tissue, whole, areas, [region.name for region in drawn], bool(bed.area))
     for kind, artefact in artefacts.items():
         scope = scope.without(kind, artefact)

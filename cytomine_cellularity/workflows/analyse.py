@@ -21,12 +21,11 @@ from ..scores.proposals import Proposer
 from ..scores.result import Result, Scores
 from ..scores.tally import Tally
 from ..scores.verdict import ARTEFACTS, USUAL_CRITERIA, Criteria, purity_interval, verdict
-from ..slides.artefacts import find_artefacts
 from ..slides.grid import BLOCK_PX, Grid
 from ..slides.masks import coverage
 from ..slides.regions import Area, Region, clip_regions, scope_of, union_of
 from ..slides.slide import Box, PixelSize, Slide
-from ..slides.tissue import CELL_UM, find_tissue
+from ..slides.survey import CELL_UM, survey
 from .count import Counts, count_nuclei
 from .scan import Effort, Scanner, pixels
 
@@ -50,7 +49,7 @@ def analyse(
     regions = clip_regions(regions, slide_box)
     side_px = int(np.clip(np.multiply(slide_box[2:], mpp).max() / CELL_UM, *_OVERVIEW_RANGE_PX))
     overview = pixels("The overview", lambda: slide.overview(side_px))
-    tissue, artefacts = find_tissue(overview, slide_box, mpp), find_artefacts(overview, slide_box, mpp)
+    tissue, artefacts = survey(overview, slide_box, mpp)
     scope = scope_of(regions, tissue, artefacts)
 
     areas = [area.analysed for area in scope.areas]
@@ -62,7 +61,9 @@ def analyse(
     density = _density(counts, scanner.grid, scope.whole.analysed, tissue)
     proposer = Proposer(density, mpp, scorer.corrected)
     drawn_bed = (union_of(regions, "tumour bed"), of_areas[-1]) if scope.bed else None
-    proposed_bed, bed = proposer.bed(drawn_bed, union_of(regions, "in situ"))
+    proposed_bed, bed = proposer.bed(
+        drawn_bed, union_of(regions, "in situ"), any(one.bounds_analysis for one in regions)
+    )
     to_dissect, dissection = proposer.dissection(criteria)
 
     settings = {"version": __version__, "mpp": list(mpp), "tile_px": effort.tile_px, "size_px": list(slide_box[2:])}

@@ -21,7 +21,7 @@ from ..nuclei.table import Nuclei
 from ..reports.nuclei_file import NucleiWriter, nuclei_batch
 from ..scores.cellularity import RASTER_PX, cell_mask, covered_px2
 from ..scores.tally import Tally
-from ..slides.artefacts import blurred_part
+from ..slides.artefacts import blurred_part, sharpness
 from ..slides.grid import BLOCK_PX, Grid
 from ..slides.regions import polygons_of
 from ..slides.slide import Rgb, resized
@@ -75,7 +75,7 @@ def count_nuclei(
 
 
 def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb) -> _TileCounts:
-    blurred = blurred_part(rgb, tile)
+    blurred = blurred_part(detail := sharpness(rgb), tile)
     if not blurred.is_empty:
         sharp = {index: polygons_of(shape.difference(blurred)) for index, shape in tile.regions.items()}
         tile = replace(tile, searched=polygons_of(tile.searched.difference(blurred)), regions=sharp)
@@ -103,5 +103,7 @@ def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb) -
         np.reshape([*per_block, resized(in_core * np.uint8(255), width, height).ravel()], (3, height, width)),
         blurred,
         FieldSums.of((nuclei.centre * grid.mpp // FIELD_UM).astype(np.int64), nuclei.features, probabilities),
-        Look.of(nuclei.features, area_um2),
+        Look.of(
+            nuclei.features, area_um2, detail[tile.core.relative_to(tile.window).shrunk(BLOCK_PX).slices].take(block)
+        ),
     )

@@ -102,7 +102,10 @@ def _examine(
     on_progress: Callable[[float], None],
 ) -> ImageEvidence:
     """Reads only the scored areas, and the tiles under labels."""
-    signs = [image.key in model.examples.image, _taught_the_network(model, f"{image.name} {lesson.patient}")]
+    signs = [
+        image.key in model.examples.image,
+        _taught_the_network(model, f"{image.name} {image.hidden_name} {lesson.patient}"),
+    ]
     nuclei, rated, left_out = None, [], dict[str, int]()
     if lesson.marks or ratings:
         regions = _scored_regions(lesson.regions, ratings)
@@ -169,6 +172,8 @@ def _notes(evidence: Sequence[ImageEvidence], lessons: Sequence[Lesson], model: 
         for kind in sorted(kinds & model.calibration.keys())
         if "labels" in model.origin  # or else it is the shipped one
     ]
+    if flagged := sorted({image.name for image in evidence for one in image.rated if one.scores.flags}):
+        notes.append(f"Compared with scores, though the model calls them not assessable: {_some(flagged)}.")
     if bare := [one.name for one in evidence if not one.nuclei and not one.rated]:
         notes.append(f"Images without a label or score: {_some(bare)}.")
     keys = {key.casefold() for lesson in lessons for found in lesson.values.values() for key in found}

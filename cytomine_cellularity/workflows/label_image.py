@@ -31,6 +31,7 @@ class TrainingImage:
     name: str
     read_lesson: Callable[[], Lesson]
     open: Callable[[], AbstractContextManager[tuple[Slide, PixelSize]]]
+    hidden_name: str = ""  # the real one in a blind project, never to be shown
 
 
 def label_image(image: TrainingImage, lesson: Lesson, model: Model, effort: Effort) -> tuple[Examples, Labels]:

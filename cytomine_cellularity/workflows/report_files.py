@@ -36,9 +36,13 @@ def report_files(folder: Path, manifest: Path | None = None) -> str:
 
 def _update_values(folder: Path, stored: Sequence[dict[str, Any]], manifest: Path) -> list[Result]:
     """Stores the manifest's cells with each result. Returns the images that it lists and the folder lacks."""
-    # An image from a server has an address as its source, and goes by its name.
-    sources = [Path(one["image"] if "://" in one["source"] else one["source"]) for one in stored]
-    rows = read_table(manifest, ["image"])
+    # An image from a server has an address as its source, and one behind a link another file. They go by their names.
+    rows, sources = read_table(manifest, ["image"]), [Path(one["source"]) for one in stored]
+    listed = rows_by_image(rows, manifest, sources)
+    sources = [
+        source if listed[source] else Path(f"{one['image']}{source.suffix}")
+        for one, source in zip(stored, sources, strict=True)
+    ]
     known = {row["image"] for found in rows_by_image(rows, manifest, sources).values() for row in found}
     others = {row["image"]: Path(row["image"]) for row in rows if row["image"] not in known}
     entries = read_manifest(manifest, [*sources, *others.values()])

@@ -21,6 +21,7 @@ from .scan import Effort
 
 _THREADS = 4
 _READING_SHARE = 0.7  # of the progress
+_IN_PARTS = " in parts, which the server needs: download them, and join them in order into one .html file"
 
 
 def report_project(connection: Connection, inputs: ProjectInputs, out: Path | None, progress: Progress) -> str:
@@ -37,12 +38,15 @@ def report_project(connection: Connection, inputs: ProjectInputs, out: Path | No
                 write_whole(out / name, content)
             job.attach(name, content)
 
-        def attach(holder: Domain) -> None:
+        def attach(holder: Domain) -> bool:
+            prefix = "" if is_whole else "selection-"
             for name, content in files.items():
-                holder.attach(name if is_whole else f"selection-{name}", content)
+                holder.attach(prefix + name, content)
+            return holder.is_in_parts(prefix + REPORT)
 
         try:
-            place = f"attached to {project.store.write_somewhere(attach)[0]}"
+            holder, in_parts = project.store.write_somewhere(attach)
+            place = f"attached to {holder}{_IN_PARTS if in_parts else ''}"
         except NoPlaceError as error:
             if not job.exists and not out:
                 raise CellularityError(f"{error} Or keep the report on disk, with --out.") from error

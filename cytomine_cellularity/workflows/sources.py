@@ -43,6 +43,7 @@ def project_sources(project: Project, users: Sequence[int], labels: Mapping[str,
             stem if stems[stem] == 1 else f"{stem} ({image['id']})",
             lambda: reader.read(project.fetch(image)),
             lambda: nullcontext(project.open(project.fetch(image))),
+            image.get("instanceFilename") or "",
         )
 
     return list(map(source, project.images))

@@ -162,7 +162,9 @@ def _scored_areas(
         for area, given in scored.items():
             for kind, score in given.items():
                 raw = [getattr(one.get(area), f"{kind}_raw", None) for one in counted]
-                if raw[0] is not None and raw[1] is not None:
+                if flags := getattr(counted[1].get(area), "flags", None):
+                    log.warning("%s is not assessable (%s), so its score is not used.", image.name, ", ".join(flags))
+                elif raw[0] is not None and raw[1] is not None:
                     areas[kind].append(ScoredArea(image.key, centres.get(area or "", (0, 0)), score, raw[0], raw[1]))
     return areas
 
