@@ -201,7 +201,6 @@ def test_a_term_that_is_no_class_or_none_at_all_confirms_and_deletes_nothing(lab
     assert (label_at(training.model, reviewed), label_at(training.model, stripped)) == (None, None)
     assert training.notes == [
         'Annotations whose term "Macrophage" names no class (see --label): 1 left out.',
-        "The old model's calibration of purity is dropped.",
     ]
     assert label_at(lab.train(labels={"macrophage": "stromal"}).model, reviewed) == "stromal"
 

@@ -3,7 +3,6 @@ import pytest
 from helpers import HE, predict, run, write_tiff
 
 from cytomine_cellularity.learning.calibration import fit_purity
-from cytomine_cellularity.learning.model import load_model
 from cytomine_cellularity.scores.verdict import Criteria, purity_interval, verdict
 
 
@@ -38,11 +37,16 @@ def test_a_fitted_interval_removes_the_bias_and_holds_nine_in_ten_new_patients()
     assert ((low < truth[500:]) & (truth[500:] < high)).mean() == pytest.approx(0.9, abs=0.03)
 
 
+def test_a_bias_that_may_be_chance_is_not_corrected():
+    truth = np.linspace(0.2, 0.8, 10)
+    line, error = fit_purity(np.column_stack([truth + np.tile([0.11, -0.09], 5), truth, np.full(10, 10**6)]))
+    assert (line, error) == (None, pytest.approx(0.1, abs=0.002))
+
+
 def test_the_criteria_can_be_set(tmp_path):
     image = write_tiff(tmp_path / "a.tif", HE)
     row, _ = predict(image, tmp_path)
     assert row.verdict == "adequate"
-    assert row.purity == pytest.approx(min(1, row.purity_raw * load_model().calibration["purity"][0]), abs=1e-5)
     for threshold in (f"{row.purity:.1%}", round(100 * row.purity), round(row.purity, 2)):
         assert predict(image, tmp_path, "--threshold", threshold)[0].verdict == "borderline"
     assert predict(image, tmp_path, "--min-tumour-nuclei", row.malignant + 1)[0].verdict == "inadequate"

@@ -113,15 +113,17 @@ def calibrate(areas: Sequence[ScoredArea], old_had_line: bool, patients: Mapping
 def fit_purity(patients: NDArray[np.float64]) -> tuple[list[float] | None, float]:
     """The line that corrects purity's bias, and the error that is left. A row is (counted, true, nuclei), held out.
 
-    The line starts at 0, or benign tissue would gain tumour. The error is that of each patient under the line from
-    the others, without the counting noise that an interval adds for itself.
+    The line starts at 0, or benign tissue would gain tumour. Like any calibration, it is kept only if it helps each
+    patient when fitted to the others. The error is without the counting noise that an interval adds for itself.
     """
     if len(patients) < FEWEST_SCORED:
         return None, UNMEASURED_ERROR
     raw, truth, nuclei = patients.T
     left = np.minimum(1, raw * (truth.sum() - truth) / (raw.sum() - raw)) - truth
-    variance = np.mean(left**2) - np.mean(list(map(counting_variance, raw, nuclei)))
-    return [round(float(truth.sum() / raw.sum()), 4), 0.0], round(math.sqrt(max(variance, 0)), 4)
+    with_line, without = np.mean(left**2), np.mean((raw - truth) ** 2)
+    variance = min(with_line, without) - np.mean(list(map(counting_variance, raw, nuclei)))
+    line = [round(float(truth.sum() / raw.sum()), 4), 0.0] if with_line < without else None
+    return line, round(math.sqrt(max(variance, 0)), 4)
 
 
 def _line(raw: NDArray[np.float64], score: NDArray[np.float64]) -> list[float] | None:
