@@ -1,5 +1,6 @@
 """The command line. Commands import their work late, so that --help is quick."""
 
+import os
 import signal
 import sys
 from typing import Any
@@ -38,6 +39,7 @@ def program() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads are never used, and spin while they start
     # A scheduler stops a job with SIGTERM. As an exception, it marks the job failed and removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     program(arguments)

@@ -86,12 +86,14 @@ class NucleiWriter:
 
 
 def read_centres(path: Path) -> NDArray[np.float64]:
+    return np.vstack([np.empty((0, 2)), *centre_batches(path)])
+
+
+def centre_batches(path: Path) -> Iterator[NDArray[np.float64]]:
     with pq.ParquetFile(path) as file:
-        # Not with `to_numpy`, which imports pandas.
-        parts = [
-            np.column_stack(list(map(np.from_dlpack, one.columns))) for one in file.iter_batches(columns=["x", "y"])
-        ]
-    return np.vstack([np.empty((0, 2)), *parts])
+        for group in range(file.num_row_groups):
+            for batch in file.read_row_group(group, ["x", "y"], use_threads=False).to_batches():
+                yield np.column_stack(list(map(np.from_dlpack, batch.columns)))  # `to_numpy` imports pandas
 
 
 def read_outlines(path: Path, chosen: NDArray[np.bool_]) -> tuple[list[str], NDArray[np.object_]]:

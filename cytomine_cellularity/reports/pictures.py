@@ -16,7 +16,7 @@ from ..slides.slide import Box, Rgb, resized
 from ..vocabulary import CONCEPTS
 from .figures import MARGIN_PX, RAMP, Page, draw_outlines, fitted
 from .folder import HEATMAP, NUCLEI, PREVIEW
-from .nuclei_file import read_centres, read_outlines
+from .nuclei_file import centre_batches, read_outlines
 
 _SMOOTHING_UM = 30.0
 _DRAWN_OUTLINES = ("proposed bed", "tumour hot spot", "dissect here")
@@ -79,9 +79,9 @@ def _close_ups(grid: Grid, density: Density, nuclei: Path) -> list[Rgb]:
                 layer[max(0, row - apart + 1) : row + apart, max(0, column - apart + 1) : column + apart] = 0
     if not boxes:
         return []
-    x, y = (read_centres(nuclei) / grid.scale).T
-    near = [(x > left) & (x < right) & (y > top) & (y < bottom) for left, top, right, bottom in boxes]
-    labels, shapes = read_outlines(nuclei, np.any(near, axis=0))
+    low, high = (np.array(boxes).reshape(-1, 2, 1, 2) * grid.scale).swapaxes(0, 1)
+    near = [((xy > low) & (xy < high)).all(axis=2).any(axis=0) for xy in centre_batches(nuclei)]
+    labels, shapes = read_outlines(nuclei, np.concatenate(near))
     side_px, pictures = (_PREVIEW_PX + _GAP_PX) // _CLOSE_UPS - _GAP_PX, []
     for box in boxes:
         picture = resized(grid.read(box), side_px, side_px).copy()
