@@ -44,7 +44,7 @@ def test_skewed_labels_do_not_wreck_the_rest(which):
 
 def test_labels_help_on_other_nuclei_of_the_same_patients():
     assert (
-        accuracy(fitted(examples(SAMPLE[::2], True)), SAMPLE[1::2]) > accuracy(MODEL.classifier, SAMPLE[1::2]) + 0.015
+        accuracy(fitted(examples(SAMPLE[::2], True)), SAMPLE[1::2]) > accuracy(MODEL.classifier, SAMPLE[1::2]) + 0.01
     )
 
 

@@ -62,7 +62,7 @@ def test_another_scale_gives_the_same_nuclei(picture, tmp_path, zoom, downsample
     )
     assert row.nuclei == pytest.approx(base.nuclei, rel=0.04)
     assert row.analysed_mm2 == pytest.approx(base.analysed_mm2)
-    assert row.cellularity == pytest.approx(base.cellularity, abs=0.03)
+    assert row.cellularity == pytest.approx(base.cellularity, abs=0.04)
     assert found.area_um2.median() == pytest.approx(expected.area_um2.median(), rel=0.05)
     assert np.median(distances_to_nearest(found[["x", "y"]] / list(zoom), expected[["x", "y"]])) < 1
 

@@ -44,6 +44,7 @@ def main(data: Path, out: Path, checkpoints: Path, earlier: tuple[Path, ...], st
     cv2.setNumThreads(0)
     threadpool_limits(threads)
     torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)
     checkpoints.mkdir(parents=True, exist_ok=True)
 
     fields, models = read_fields(data), list(map(load_model, earlier))

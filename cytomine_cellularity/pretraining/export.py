@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -36,7 +37,7 @@ class _TrunkGraph(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.trunk = network.trunk
-        stem = nn.utils.fuse_conv_bn_eval(*self.trunk.stem[:2])  # type: ignore[attr-defined]
+        stem: Any = nn.utils.fuse_conv_bn_eval(self.trunk.stem[0], self.trunk.stem[1])  # type: ignore
         self.weight = nn.Parameter(stem.weight.permute(0, 3, 1, 2).reshape(-1, 12, 4, 1))
         self.bias = nn.Parameter(stem.bias - MEAN_LEVEL * stem.weight.sum((1, 2, 3)))
 

@@ -66,7 +66,6 @@ def fit_network(
     The network starts from the first teacher, if that is a network like it.
     """
     torch.manual_seed(recipe.seed)
-    torch.set_flush_denormal(True)
     network = Network().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if teachers and isinstance(teachers[0], Network):
         network.load_state_dict(teachers[0].state_dict())
