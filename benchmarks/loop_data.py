@@ -14,8 +14,7 @@ from cytomine_cellularity.learning.matching import match
 from cytomine_cellularity.learning.model import Model
 from cytomine_cellularity.learning.suggestions import FIELD_UM
 from cytomine_cellularity.nuclei.network import MPP, Network
-from cytomine_cellularity.pretraining.assemble import nuclei_of
-from cytomine_cellularity.pretraining.datasets import Field, read_fields
+from cytomine_cellularity.pretraining.datasets import Field, nuclei_of, read_fields
 
 CLASSED_SETS = ("nucls", "brca_m2c")
 PROBE_PX = 24

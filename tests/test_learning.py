@@ -43,9 +43,7 @@ def test_skewed_labels_do_not_wreck_the_rest(which):
 
 
 def test_labels_help_on_other_nuclei_of_the_same_patients():
-    assert (
-        accuracy(fitted(examples(SAMPLE[::2], True)), SAMPLE[1::2]) > accuracy(MODEL.classifier, SAMPLE[1::2]) + 0.01
-    )
+    assert accuracy(fitted(examples(SAMPLE[::2], True)), SAMPLE[1::2]) > accuracy(MODEL.classifier, SAMPLE[1::2]) + 0.01
 
 
 def test_corrections_alone_do_not_make_a_default():

@@ -20,12 +20,10 @@ from ..nuclei.appearance import APPEARANCE_FEATURES
 from ..nuclei.classes import BENIGN, CLASSES, MALIGNANT
 from ..nuclei.network import HEIGHT_FEATURE, MPP, Network
 from ..nuclei.table import Nuclei
-from ..slides.grid import BLOCK_PX, Grid
-from ..slides.local import ArraySlide
-from ..slides.slide import Box, Rgb, resized
+from ..slides.slide import resized
 from . import architecture
 from .crops import draw_batch, sampling_odds
-from .datasets import Field
+from .datasets import Field, nuclei_of
 from .export import export_graphs
 
 CELL_MARGIN_UM = 5.5
@@ -81,12 +79,6 @@ def assemble_model(trained: architecture.Network, fields: list[Field], origin: d
         validation={name: round(float(value), 3) for name, value in sorted(figures.items())},
         origin=origin,
     )
-
-
-def nuclei_of(network: Network, rgb: Rgb, zoom: float = 1.0) -> Nuclei:
-    grid = Grid(ArraySlide(rgb), (MPP * zoom, MPP * zoom), MPP)
-    window = Box(0, 0, *(np.ceil(grid.size / BLOCK_PX) * BLOCK_PX).astype(int).tolist()).grown(network.halo_px)
-    return network.find_nuclei(grid.read(window), window, grid.size)
 
 
 def _in_box(field: Field, xy: NDArray[np.float64]) -> NDArray[np.bool_]:

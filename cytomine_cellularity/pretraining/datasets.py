@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..nuclei.classes import allowed_classes
-from ..nuclei.network import MPP
+from ..nuclei.network import MPP, Network
 from ..nuclei.peaks import ray_directions
-from ..slides.grid import Grid
-from ..slides.local import open_slide
-from ..slides.slide import Box, checked_pixel_size
+from ..nuclei.table import Nuclei
+from ..slides.grid import BLOCK_PX, Grid
+from ..slides.local import ArraySlide, open_slide
+from ..slides.slide import Box, Rgb, checked_pixel_size
 
 FINE_RAYS = 64  # more than the network predicts, so that a crop can turn by small steps
 
-UNLABELLED = "slides"  # whole slides, from which only a student can learn
+UNLABELLED = "slides"  # whole slides, which teach only through teachers
 # The share of training crops that each set provides.
 SET_SHARES = {"nucls": 0.46, "brca_m2c": 0.32, "tnbc": 0.10, "ucsb": 0.12, UNLABELLED: 0.08}
 
@@ -81,6 +82,12 @@ def read_unlabelled(data: Path) -> list[Field]:
                 if rgb[..., 1].mean() < _PALEST_SQUARE
             ]
     return fields
+
+
+def nuclei_of(network: Network, rgb: Rgb, zoom: float = 1.0) -> Nuclei:
+    grid = Grid(ArraySlide(rgb), (MPP * zoom, MPP * zoom), MPP)
+    window = Box(0, 0, *(np.ceil(grid.size / BLOCK_PX) * BLOCK_PX).astype(int).tolist()).grown(network.halo_px)
+    return network.find_nuclei(grid.read(window), window, grid.size)
 
 
 def _read_field(folder: Path, row: Any, nuclei: pd.DataFrame) -> Field:
