@@ -17,6 +17,7 @@ from contextlib import closing
 from pathlib import Path
 
 import click
+from timing import project_options
 
 from cytomine_cellularity.demo.standin import StandIn
 from cytomine_cellularity.demo.standin.world import Item, World
@@ -68,12 +69,11 @@ def fill_project(world: World, analysed: Item) -> None:
 @click.option("--mpp", default=0.5, show_default=True)
 def main(image: Path, mpp: float) -> None:
     with StandIn("current") as server, closing(open_slide(image)) as slide, tempfile.TemporaryDirectory() as scratch:
-        world, user, slide.mpp = server.world, server.world.manager, (mpp, mpp)
+        world, slide.mpp = server.world, (mpp, mpp)
         analysed, out = world.add_image("0.svs", slide), Path(scratch, "report")
         for name in ("Tumour bed", "Exclude"):
             world.add_term(name)
-        keys = "--public-key", user["publicKey"], "--private-key", user["privateKey"]
-        project = ["--host", server.host, "--project", str(world.project["id"]), *keys]
+        project = project_options(server)
         subprocess.run([*PROGRAM, "predict", *project, "--out", scratch], check=True)
         fill_folder(Path(scratch, "0"), out)
         time_report("In a folder", [out], out)

@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 import pandas as pd
 import shapely
+from timing import project_options
 
 from cytomine_cellularity.demo.standin import StandIn
 from cytomine_cellularity.learning.model import load_model
@@ -49,15 +50,13 @@ def main(slide: Path) -> None:
             points = zip(shapely.points(table.x, table.y), table.label.map(terms), strict=True)
             ImageAnnotations(connection, image).add(list(points))
 
-        keys = "--public-key", user["publicKey"], "--private-key", user["privateKey"]
-        command = [sys.executable, "-m", "cytomine_cellularity", "train", "--host", server.host, *keys]
-        command += ["--project", str(world.project["id"])]
+        program, project = [sys.executable, "-m", "cytomine_cellularity"], project_options(server)
         for title in ("First round", "Second round, which also refits the first model"):
             start = time.perf_counter()
-            subprocess.run(command, check=True)
+            subprocess.run([*program, "train", *project], check=True)
             click.echo(f"{title}: {len(world.all('UserAnnotation')):,} labels in {time.perf_counter() - start:.1f} s")
             if title == "First round":
-                subprocess.run([*command[:3], "models", *command[4:], "--default", "1"], check=True)
+                subprocess.run([*program, "models", *project, "--default", "1"], check=True)
                 for annotation in world.all("UserAnnotation")[::2000]:
                     annotation["_terms"] = {terms["benign"]: [user["id"]]}
 

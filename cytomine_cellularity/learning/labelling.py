@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from shapely import Geometry
 
 from ..nuclei.classes import CALLS, CLASSES, FALSE_NUCLEUS, LYMPHOCYTE, STROMAL
-from ..slides.regions import polygons_of
+from ..slides.regions import polygons_of, repaired
 from .examples import is_right
 from .marks import Mark, Rank
 from .matching import MATCH_UM, match
@@ -43,7 +43,7 @@ class Marks:
                 elif part.convex_hull.area <= _LARGEST_NUCLEUS_UM2:
                     points.append(replace(mark, shape=part.centroid))
                 else:
-                    area = polygons_of(shapely.make_valid(part, method="structure"))
+                    area = repaired(part)
                     regions += [replace(mark, shape=area)] if area.area else []
         return cls(points, regions, lines)
 

@@ -152,9 +152,8 @@ def _purities(found: Sequence[_Found], classifier: Classifier) -> NDArray[np.flo
         called = classifier.calls(one.features) == MALIGNANT
         known = one.field.allowed[_in_box(one.field, one.field.xy) & ~one.field.allowed.all(axis=1), MALIGNANT]
         known = np.zeros(len(called), bool) if one.field.diagnosis == "benign" else known
-        sums[one.field.dataset, one.field.patient] += [called.sum(), len(called), known.sum(), len(known)] * np.array(
-            len(known) > 0
-        )
+        if len(known):
+            sums[one.field.dataset, one.field.patient] += [called.sum(), len(called), known.sum(), len(known)]
     counts = np.array([row for row in sums.values() if row[[1, 3]].min() >= _FEWEST_FOR_A_PURITY]).reshape(-1, 4)
     return np.column_stack([counts[:, ::2] / counts[:, 1::2], counts[:, 1]])
 

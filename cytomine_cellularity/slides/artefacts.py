@@ -8,8 +8,7 @@ from shapely import Geometry
 from ..nuclei.appearance import DENSITY
 from .grid import BLOCK_PX
 from .masks import Mask, disc, outline_of, pieces_holding
-from .slide import UNSCANNED, Rgb
-from .tiling import Tile
+from .slide import UNSCANNED, Box, Rgb
 from .tissue import glass_level
 
 # A dark nucleus or a few red blood cells can fill a cell, so a mark must be wider than that. Its edge fades out.
@@ -62,8 +61,6 @@ def sharpness(rgb: Rgb) -> NDArray[np.float32]:
     return np.where(coarse > _LEAST_CONTRAST, fine / np.maximum(coarse, 1), 1).astype(np.float32)
 
 
-def blurred_part(sharp: NDArray[np.float32], tile: Tile) -> Geometry:
-    """Of the tile's core, in grid pixels. `sharp` is the `sharpness` of its window."""
-    core = tile.core.relative_to(tile.window).shrunk(BLOCK_PX)
-    blurred = sharp[core.slices] < _BLURRED_RATIO
-    return outline_of(blurred, lambda xy: xy * BLOCK_PX + tile.core[:2])
+def blurred_part(sharp: NDArray[np.float32], core: Box) -> Geometry:
+    """Of a tile's core, in grid pixels. `sharp` is the `sharpness` of its blocks."""
+    return outline_of(sharp < _BLURRED_RATIO, lambda xy: xy * BLOCK_PX + core[:2])

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import shapely
@@ -73,11 +73,16 @@ def polygons_of(shape: Geometry) -> Geometry:
     return shapely.MultiPolygon([part for part in parts if isinstance(part, shapely.Polygon) and not part.is_empty])
 
 
+def repaired(shape: Geometry) -> Geometry:
+    """The area of an outline that may cross itself."""
+    return polygons_of(shapely.make_valid(shape, method="structure", keep_collapsed=False))
+
+
 def clip_regions(regions: Sequence[Region], slide_box: Box) -> list[Region]:
     """Repair outlines that cross themselves, and cut off what lies beyond the slide."""
     clipped = []
     for region in regions:
-        shape = polygons_of(shapely.make_valid(region.shape, method="structure", keep_collapsed=False))
+        shape = repaired(region.shape)
         if shape.is_empty:
             raise CellularityError(f"Region {region.name} encloses no area. Draw it as a closed outline.")
         shape = polygons_of(shape.intersection(shapely.box(*slide_box)))
@@ -93,6 +98,11 @@ def clip_regions(regions: Sequence[Region], slide_box: Box) -> list[Region]:
 def union_of(regions: Sequence[Region], name: str) -> Geometry:
     """All regions of this kind or meaning."""
     return polygons_of(shapely.union_all([one.shape for one in regions if name in (one.kind, one.meaning)]))
+
+
+def needed_for(regions: Sequence[Region], scored: Collection[str | None]) -> list[Region]:
+    """Without the regions to analyse that have no score. The image's own, under None, is of all of them together."""
+    return [one for one in regions if one.kind != "roi" or one.name in scored or None in scored]
 
 
 def regions_digest(regions: Sequence[Region]) -> str:

@@ -17,7 +17,7 @@ from shapely import Geometry
 from ..errors import CellularityError
 from .drawing import Drawing, Meanings
 from .limits import check_nesting, check_shape
-from .regions import polygons_of
+from .regions import repaired
 
 _APERIO_TYPES = {"0": "polygon", "1": "rectangle", "2": "ellipse", "3": "arrow", "4": "ruler", "5": "point"}
 _POINTS = ("point", "points", "dot", "pointset")
@@ -110,20 +110,16 @@ def _without(drawn: list[Drawing], negative: list[Drawing]) -> list[Drawing]:
     """The negative pen cuts holes in the areas of its layer. Where it touches none, it excludes."""
     alone = []
     for cut in negative:
-        hole = _repaired(cut.shape)
+        hole = repaired(cut.shape)
         # An area drawn inside a hole is an island, and stays.
         reached = [index for index, one in enumerate(drawn) if one.shape.envelope.intersects(hole)]
-        areas = {index: _repaired(drawn[index].shape) for index in reached}
+        areas = {index: repaired(drawn[index].shape) for index in reached}
         areas = {index: area for index, area in areas.items() if area.intersects(hole) and not hole.covers(area)}
         for index, area in areas.items():
             drawn[index] = replace(drawn[index], shape=area.difference(hole))
         if not areas and not hole.is_empty:
             alone.append(replace(cut, label="Exclude", meaning="exclude"))
     return drawn + alone
-
-
-def _repaired(shape: Geometry) -> Geometry:
-    return polygons_of(shapely.make_valid(shape, method="structure", keep_collapsed=False))
 
 
 def _xy(vertex: Element) -> list[str]:

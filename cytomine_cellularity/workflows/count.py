@@ -75,7 +75,9 @@ def count_nuclei(
 
 
 def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb) -> _TileCounts:
-    blurred = blurred_part(detail := sharpness(rgb), tile)
+    core_in_window = tile.core.relative_to(tile.window)
+    detail = sharpness(rgb)[core_in_window.shrunk(BLOCK_PX).slices]
+    blurred = blurred_part(detail, tile.core)
     if not blurred.is_empty:
         sharp = {index: polygons_of(shape.difference(blurred)) for index, shape in tile.regions.items()}
         tile = replace(tile, searched=polygons_of(tile.searched.difference(blurred)), regions=sharp)
@@ -90,7 +92,7 @@ def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb) -
     def tally(shape: Geometry, rows: NDArray[np.bool_] | slice) -> Tally:
         return Tally.of(classes[rows], area_um2[rows], covered_px2(cells, tile.window, tile.core, shape) * pixel_um2)
 
-    in_core = cells[tile.core.relative_to(tile.window).shrunk(RASTER_PX).slices]
+    in_core = cells[core_in_window.shrunk(RASTER_PX).slices]
     width, height = tile.core.width // BLOCK_PX, tile.core.height // BLOCK_PX
     block = ((nuclei.peak - tile.core[:2]) // BLOCK_PX @ (1, width)).astype(np.intp)
     per_block = [np.bincount(block[rows], minlength=width * height) for rows in (classes == MALIGNANT, slice(None))]
@@ -103,7 +105,5 @@ def _count_tile(grid: Grid, model: Model, tile: Tile, found: Nuclei, rgb: Rgb) -
         np.reshape([*per_block, resized(in_core * np.uint8(255), width, height).ravel()], (3, height, width)),
         blurred,
         FieldSums.of((nuclei.centre * grid.mpp // FIELD_UM).astype(np.int64), nuclei.features, probabilities),
-        Look.of(
-            nuclei.features, area_um2, detail[tile.core.relative_to(tile.window).shrunk(BLOCK_PX).slices].take(block)
-        ),
+        Look.of(nuclei.features, area_um2, detail.take(block)),
     )

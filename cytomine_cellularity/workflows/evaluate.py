@@ -19,7 +19,7 @@ from ..reports.folder import NUCLEI
 from ..scores.evaluation import Evaluation, Figures, ImageEvidence, Rated
 from ..scores.raters import RatedArea
 from ..scores.result import Result
-from ..slides.regions import Region
+from ..slides.regions import Region, needed_for
 from ..slides.slide import PixelSize
 from .analyse import analyse
 from .batch import Progress, failure_text
@@ -143,7 +143,7 @@ def _scored_regions(regions: Sequence[Region], ratings: Ratings) -> list[Region]
         if area is not None and names.count(area) != 1:
             choices = f"Its regions are: {_some(names)}." if names else "Give its outline with --regions."
             raise CellularityError(f'"{area}" has a score, but {names.count(area)} regions have that name. {choices}')
-    return [one for one in regions if one.kind != "roi" or one.name in ratings or None in ratings]
+    return needed_for(regions, ratings)
 
 
 def _taught_the_network(model: Model, names: str) -> bool:

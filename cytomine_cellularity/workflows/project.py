@@ -3,6 +3,7 @@
 import re
 import signal
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -55,8 +56,9 @@ class Project:
             raise CellularityError(f"Project {inputs.project} has no image with the id {min(unknown)}.")
         if not images:
             raise CellularityError(f"Project {inputs.project} has no images.")
+        self.all_images = list(images.values())
         self.images = [images[image] for image in sorted(set(inputs.images) or images)]
-        self.store = ModelStore(connection, self.item, list(images.values()))
+        self.store = ModelStore(connection, self.item, self.all_images)
         terms, model = together(partial(Terms, connection, item, inputs.terms), partial(self._chosen_model, inputs))
         self.terms: Terms = terms
         self.model: Model = model
@@ -67,6 +69,12 @@ class Project:
             return str(image.get("blindedName") or image["id"])
         # It is free text and no path: "24/1042" and "S24.1042 HE" stay whole.
         return re.sub(r"(?<=.)\.[A-Za-z]\w{1,4}$", "", image.get("instanceFilename") or str(image["id"]))
+
+    def names(self, images: Sequence[Json]) -> dict[int, str]:
+        """By id: each one's stem, with its id where several of them share that."""
+        stems = {image["id"]: self.stem(image) for image in images}
+        counts = Counter(stems.values())
+        return {key: stem if counts[stem] == 1 else f"{stem} ({key})" for key, stem in stems.items()}
 
     def fetch(self, image: Json) -> Json:
         """As it is now, and with the fields that a listing may lack."""

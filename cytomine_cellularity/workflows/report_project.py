@@ -11,7 +11,7 @@ from ..reports.tables import report_tables
 from ..scores.cases import cases_of
 from ..scores.standing import Standing
 from ..scores.survey import Survey
-from ..server.connection import Connection, Json, ServerError
+from ..server.connection import Connection, tolerating
 from ..server.metadata import Domain
 from ..server.model_store import NoPlaceError
 from ..server.standings import StandingReader
@@ -60,20 +60,14 @@ def report_project(connection: Connection, inputs: ProjectInputs, out: Path | No
 
 def _survey(project: Project, inputs: ProjectInputs, progress: Progress) -> tuple[Survey, bool]:
     """And whether it has every image. All are read in any event, since a case may reach beyond those chosen."""
-    images = project.connection.listing(f"project/{inputs.project}/imageinstance.json")
     reader = StandingReader(project.connection, project.terms, project.model.name, inputs.mpp)
-    stems = Counter(map(project.stem, images))
-
-    def name(image: Json) -> str:
-        stem = project.stem(image)
-        return stem if stems[stem] == 1 else f"{stem} ({image['id']})"
-
+    names = project.names(project.all_images)
+    images = sorted(project.all_images, key=lambda image: names[image["id"]].casefold())
     standings: list[Standing] = []
-    images.sort(key=lambda image: name(image).casefold())
-    for standing in ordered_map(lambda image: reader.read(image, name(image)), images, _THREADS):
+    for standing in ordered_map(lambda image: reader.read(image, names[image["id"]]), images, _THREADS):
         standings.append(standing)
         progress(_READING_SHARE * len(standings) / len(images), f"Reading results ({len(standings)} of {len(images)})")
-    chosen = {name(image) for image in images if not inputs.images or image["id"] in inputs.images}
+    chosen = {names[image["id"]] for image in project.images}
     shown = [one for one in standings if one.result.image in chosen]
     cases = [case for case in cases_of(standings) if chosen.intersection(case.images)]
     is_whole = len(shown) == len(images)
@@ -90,10 +84,7 @@ def _summarise(project: Domain, survey: Survey, place: str) -> bool:
         "rcb_classes": ", ".join(f"{name}: {count}" for name, count in sorted(classes.items())) or None,
         "page": place,
     }
-    try:
+    with tolerating(403):
         project.set_properties({f"cellularity_report_{key}": value for key, value in values.items()})
-    except ServerError as error:
-        if error.status != 403:
-            raise
-        return False
-    return True
+        return True
+    return False

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -34,13 +33,12 @@ def project_sources(project: Project, users: Sequence[int], labels: Mapping[str,
     if unknown := set(users) - names.keys():
         raise CellularityError(f"Project {number} has no member with the id {min(unknown)}.")
     reader = LessonReader(connection, project.terms, project.terms.classes_by_term(labels), names, users)
-    stems = Counter(map(project.stem, project.images))
+    titles = project.names(project.images)
 
     def source(image: Json) -> TrainingImage:
-        stem = project.stem(image)
         return TrainingImage(
             str(image["id"]),
-            stem if stems[stem] == 1 else f"{stem} ({image['id']})",
+            titles[image["id"]],
             lambda: reader.read(project.fetch(image)),
             lambda: nullcontext(project.open(project.fetch(image))),
             image.get("instanceFilename") or "",

@@ -28,6 +28,7 @@ from ..learning.training import Training
 from ..learning.validation import refitted, validate, validate_alone
 from ..nuclei.classes import FALSE_NUCLEUS
 from ..nuclei.published import PUBLISHED, Published, published_method
+from ..slides.regions import needed_for
 from .analyse import analyse
 from .batch import Progress
 from .label_image import TrainingImage, label_image
@@ -148,7 +149,7 @@ def _scored_areas(
     areas: dict[str, list[ScoredArea]] = {kind: [] for kind in KINDS}
     for image in dict.fromkeys(image for image, _ in scores):
         scored = {area: given for (of, area), given in scores.items() if of is image}
-        regions = [one for one in lessons[image].regions if one.kind != "roi" or one.name in scored or None in scored]
+        regions = needed_for(lessons[image].regions, scored)
         try:
             with image.open() as (slide, mpp), tempfile.TemporaryDirectory() as scratch:
                 results = {
