@@ -37,7 +37,8 @@ class ServerSlide(Slide):
         full = self.levels[0].box
         if max(full) <= side_px:
             return self.read(0, full)
-        rgb = self._connection.download(f"{self._path}/thumb.png", _decode, maxSize=side_px)
+        # The same picture as thumb.png, for which cores since 5.2.0 give HTTP 500.
+        rgb = self._connection.download(f"{self._path}/preview.png", _decode, maxSize=side_px)
         zoom = max(rgb.shape[:2]) / max(full)
         if np.abs(np.multiply(full[2:], zoom) - rgb.shape[1::-1]).max() > 2:
             raise CellularityError(

@@ -250,7 +250,7 @@ def test_only_the_chosen_users_and_the_review_count_and_only_their_tiles_are_rea
     review(lab, other, lab.draw(spots[2], "Stroma", other), "Lymphocyte")
     assert lab.train(users=[lab.pathologist["id"]]).model.origin["labels"] == {"benign": 1, "lymphocyte": 1}
     assert max(int(path.split("-")[1]) for _, path in lab.server.requests if "window" in path) < 500
-    assert lab.count("GET", "thumb") == 0
+    assert lab.count("GET", "preview") == 0
 
 
 def test_a_project_with_two_terms_gets_a_two_class_model(make_project):

@@ -64,7 +64,7 @@ def test_every_image_is_listed_without_reading_pixels_and_a_second_run_changes_n
     page, link = files["report"].decode(), f"/#/project/{project.world.project['id']}/image/{project.image['id']}"
     assert f'href="{project.server.host}{link}"' in page
     assert page.count("data:image/jpeg") == 1
-    assert project.count("GET", "window") + project.count("GET", "thumb") == 0
+    assert project.count("GET", "window") + project.count("GET", "preview") == 0
 
     once = project.snapshot()
     on_images = [image for image in once if image.get("domainIdent") != project.world.project["id"]]

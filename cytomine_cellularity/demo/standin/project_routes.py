@@ -91,7 +91,7 @@ def window(request: Request, image_id: int, x: int, y: int, width: int, height: 
     return _picture(request, slide.profile, lambda: _shrunk(slide.read(0, box), _LEGACY_WINDOW_PX), suffix)
 
 
-@route("GET", "imageinstance/#/thumb.*")
+@route("GET", "imageinstance/#/preview.*")
 def thumbnail(request: Request, image_id: int, suffix: str) -> Reply:
     slide, side_px = request.world.get(image_id, "ImageInstance")["_slide"], int(request.query.get("maxSize", 512))
     return _picture(request, slide.profile, lambda: _shrunk(slide.overview(side_px), side_px), suffix)
