@@ -1,8 +1,8 @@
 """Reads and writes an image's annotations. Cytomine counts y from the bottom, and `flipped` turns it."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,10 @@ from .connection import Connection, Json, PassingError, ServerError, server_erro
 from .metadata import Domain
 
 PARTLY_STORED = 206
+_IMAGE_SEARCH = (
+    "This Cytomine can add or delete no annotation while its image-search service (cbir) is down. Ask an admin to "
+    "check that service."
+)
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,12 @@ class ImageAnnotations:
     """Shapes go in and come out in full-resolution pixels from the top left."""
 
     def __init__(self, connection: Connection, image: Json) -> None:
-        self.connection, self._image, self._project = connection, image["id"], image["project"]
+        self.connection, self._image, self._link = connection, image["id"], connection.link(image)
         self._flipped = partial(flipped, height_px=image["height"])
 
     def by_user(self, user: int, near: Geometry | None = None, with_terms: bool = True) -> list[Annotation]:
         """One layer. Naming the user is also what makes a legacy server list a job's annotations."""
-        bbox = None if near is None else ",".join(map(str, self._flipped(near).bounds))
+        bbox = None if near is None else self._bbox(near)
         return self._read(user=user, bbox=bbox, showTerm="true" if with_terms else None)
 
     def everything(self, **filters: str) -> list[Annotation]:
@@ -66,12 +70,10 @@ class ImageAnnotations:
     def add(self, shapes: Sequence[tuple[Geometry, int]]) -> list[int]:
         """Send shapes with their terms, once, and return their ids in order. Some may be stored even if it raises."""
         locations = shapely.to_wkt(self._flipped([shape for shape, _ in shapes]), rounding_precision=-1)
-        body = [
-            {"image": self._image, "location": location, "term": [term]}
-            for location, (_, term) in zip(locations, shapes, strict=True)
-        ]
+        body = [self._new(location, [term]) for location, (_, term) in zip(locations, shapes, strict=True)]
         reply: Json = {}
-        with tolerating(200):  # a 2024 server that refuses any of them says only "invalid json string"
+        # A Spring server that refuses any of them may say only "invalid json string".
+        with tolerating(200), self._naming_the_cause():
             reply = self.connection.post("annotation.json", body)
         outcome = reply.get("data", reply)  # Spring wraps it, and says HTTP 200 even when it stored nothing
         if errors := outcome.get("errors"):
@@ -85,12 +87,30 @@ class ImageAnnotations:
             )
         return ids
 
+    def has_notes(self, annotation: Annotation) -> bool:
+        """Whether it carries a property, file, description or tag, all of which deleting it would destroy.
+
+        One that was moved away or deleted since it was read may count as carrying one.
+        """
+
+        def is_tagged() -> bool:
+            if not self.connection.is_monorepo:
+                return annotation.domain.carries("tag_domain_association")
+            # There only admins can list an annotation's tags. This asks for those with no tag, or with tag 0.
+            around = self._bbox(annotation.shape.envelope.buffer(1))
+            untagged = self._read(user=annotation.user, bbox=around, noTag="true", tags=0)
+            return all(found.id != annotation.id for found in untagged)
+
+        looks = (partial(annotation.domain.carries, kind) for kind in ("property", "attachedfile", "description"))
+        return any(concurrently(*looks, is_tagged))
+
     def link(self, annotation: int) -> str:
-        return f"{self.connection.address}/#/project/{self._project}/image/{self._image}/annotation/{annotation}"
+        return f"{self._link}/annotation/{annotation}"
 
     def delete(self, annotation: Annotation) -> tuple[Annotation, Json] | None:
         """Sent once. Returns it as it was when deleted, and the reply for `restore`; None if it was gone already."""
-        reply = self.connection.delete_once(f"annotation/{annotation.id}.json")
+        with self._naming_the_cause():
+            reply = self.connection.delete_once(f"annotation/{annotation.id}.json")
         if not (item := reply.get("annotation")):
             return None
         (last,) = self._parsed([item])
@@ -108,10 +128,27 @@ class ImageAnnotations:
                     if found.shape.equals(deleted.shape):
                         return found.id
             # The server's own text, since flipping back may change a coordinate's last digit.
-            body = {"image": self._image, "location": reply["annotation"]["location"], "term": list(deleted.terms)}
+            body = self._new(reply["annotation"]["location"], list(deleted.terms))
             return int(self.connection.post("annotation.json", body)["annotation"]["id"])
 
         return self.connection.retrying(attempt)
+
+    def _bbox(self, shape: Geometry) -> str:
+        return ",".join(map(str, self._flipped(shape).bounds))
+
+    def _new(self, location: str, terms: list[int]) -> Json:
+        """The monorepo fails on an annotation that does not name its user."""
+        return {"image": self._image, "user": self.connection.user["id"], "location": location, "term": terms}
+
+    @contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
+        """The monorepo waits for its image-search service at each write, and gives no reason if that fails."""
+        try:
+            yield
+        except PassingError as error:
+            if error.status == 500 and self.connection.is_monorepo:
+                raise PassingError(f"{str(error).rstrip(': ')}. {_IMAGE_SEARCH}", error.status) from error
+            raise
 
     def _read(self, **filters: Any) -> list[Annotation]:
         shown = {"showWKT": "true", "showTerm": "true", "showMeta": "true"}

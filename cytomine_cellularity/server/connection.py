@@ -193,6 +193,15 @@ class Connection:
         """Whose keys these are, or who launched the job."""
         return str(self.user["humanUsername"] or self.user["username"])
 
+    @property
+    def is_monorepo(self) -> bool:
+        """Whether this is the Cytomine that followed Community Edition 2025.1. Its form of signature gives it away."""
+        return not self._session.signs_path
+
+    def link(self, image: Json) -> str:
+        """The address at which the web UI shows an image."""
+        return f"{self.address}{'' if self.is_monorepo else '/#'}/project/{image['project']}/image/{image['id']}"
+
     def close(self) -> None:
         self._session.close()
 

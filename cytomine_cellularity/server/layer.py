@@ -104,7 +104,7 @@ class Layer:
 
     def _delete(self, entry: Prediction, stale: list[Prediction]) -> bool:
         """Whether it went as planned. Each attempt looks again, since someone may be working on the image."""
-        has_notes, tried = self._history.on_server[entry.id or 0].domain.has_notes, False
+        has_notes, tried = partial(self._annotations.has_notes, self._history.on_server[entry.id or 0]), False
 
         def attempt() -> bool:
             nonlocal tried

@@ -126,17 +126,12 @@ class Domain:
         for item in stored:
             self.connection.delete(f"{self._path}/property/{item['id']}.json")
 
-    def has_notes(self) -> bool:
-        """Whether it carries a property, file, tag or description, all of which deleting it would destroy."""
-
-        def has(kind: str) -> bool:
-            with tolerating(404):
-                reply = self.connection.get(f"{self._path}/{kind}.json")
-                return bool(reply.get("collection", reply))
-            return False
-
-        kinds = "property", "attachedfile", "tag_domain_association", "description"
-        return any(concurrently(*(partial(has, kind) for kind in kinds)))
+    def carries(self, kind: str) -> bool:
+        """Whether it has any note of this kind, such as "property" or "description". False if it is gone."""
+        with tolerating(404):
+            reply = self.connection.get(f"{self._path}/{kind}.json")
+            return bool(reply.get("collection", reply))
+        return False
 
     def files(self, name: str) -> list[Json]:
         """The stored versions of one of our files, oldest first."""

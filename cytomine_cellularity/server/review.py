@@ -126,7 +126,7 @@ class Answers:
         if answer.label:
             annotations.add([(point, self.terms.for_labels([answer.label])[answer.label])])
         for found in earlier:
-            if not (found.reviewed or found.commented or found.domain.has_notes()):
+            if not (found.reviewed or found.commented or annotations.has_notes(found)):
                 annotations.delete(found)
 
     @property

@@ -35,8 +35,7 @@ class StatusReader:
         A damaged record shows as the image's failure. A server that fails raises `ServerError`.
         """
         domain = Domain.of(self.connection, image)
-        link = f"{self.connection.address}/#/project/{image['project']}/image/{image['id']}"
-        bare = ImageStatus(Result(name, "", values=entered_values(domain)), link=link)
+        bare = ImageStatus(Result(name, "", values=entered_values(domain)), link=self.connection.link(image))
         status = bare.result.values.get(STATUS, "")
         if status.startswith("failed"):
             failure = status.removeprefix("failed").lstrip(": ") or status

@@ -12,6 +12,7 @@ from .connection import Connection, Json, ServerError, tolerating
 
 log = logging.getLogger(__name__)
 
+_LARGEST_PAGE = 2000
 # What a term can be used for, and the concepts whose usual names find it.
 _ROLES = {name: (name,) for name in (*LABEL_CLASSES, *PROPOSALS, CANNOT_TELL, "exclude", "checked", "in situ")} | {
     "roi": ("tumour bed", "roi")
@@ -103,7 +104,12 @@ class Terms:
             log.info('Created the term "%s".', CONCEPTS[label].name)
 
     def _read(self) -> list[Json]:
-        return self._connection.listing(f"project/{self._project['id']}/term.json")
+        return list_terms(self._connection, self._project["id"])
+
+
+def list_terms(connection: Connection, project: int) -> list[Json]:
+    """All terms of the project's ontology. The monorepo fails on a page that is full, so the largest is asked for."""
+    return connection.listing(f"project/{project}/term.json", size=_LARGEST_PAGE)
 
 
 def _cannot_create(labels: Sequence[str], error: ServerError) -> CellularityError:

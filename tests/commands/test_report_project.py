@@ -61,8 +61,8 @@ def test_every_image_is_listed_without_reading_pixels_and_a_second_run_changes_n
     assert [shown[f"cellularity_report_{key}"] for key in ("images", "failed", "not_analysed")] == ["3", "1", "1"]
     assert files == {file.stem: file.read_bytes() for file in tmp_path.glob("[!.]*")}
     assert files.keys() == FILES
-    page, link = files["report"].decode(), f"/#/project/{project.world.project['id']}/image/{project.image['id']}"
-    assert f'href="{project.server.host}{link}"' in page
+    page, link = files["report"].decode(), f"/project/{project.world.project['id']}/image/{project.image['id']}"
+    assert f'href="{project.server.host}{"" if project.world.current else "/#"}{link}"' in page
     assert page.count("data:image/jpeg") == 1
     assert project.count("GET", "window") + project.count("GET", "preview") == 0
 

@@ -27,11 +27,10 @@ def squares(project, image=None):
 
 
 def put_points(project, name, chosen, user=None):
-    body = [
-        {"image": item["image"], "location": item["_shape"].centroid.wkt, "term": [term(project, name)]}
-        for item in chosen
-    ]
-    project.connect(user or project.pathologist).post("annotation.json", body)
+    user = user or project.pathologist
+    alike = {"user": user["id"], "term": [term(project, name)]}
+    body = [alike | {"image": item["image"], "location": item["_shape"].centroid.wkt} for item in chosen]
+    project.connect(user).post("annotation.json", body)
 
 
 def test_the_sample_stays_within_the_cap(spring, model):

@@ -2,8 +2,10 @@
 
 import io
 import json
+from contextlib import nullcontext
 
 import pytest
+import shapely
 from cytomine import Cytomine
 from cytomine.models import Annotation, AnnotationCollection, ImageInstance, TermCollection
 from PIL import Image
@@ -27,8 +29,24 @@ def test_each_generation_takes_one_form_of_signature(project):
 
 def test_spring_says_200_to_a_wholly_rejected_upload(make_project):
     project = make_project("current")
-    reply = project.connect().post("annotation.json", [{"image": project.image["id"], "location": BOW_TIE}])
-    assert (reply["status"], project.layer()) == (400, [])
+    with pytest.raises(ServerError, match="not Cytomine's JSON") as refusal:
+        project.connect().post("annotation.json", [{"image": project.image["id"], "location": BOW_TIE}])
+    assert (refusal.value.status, project.layer()) == (200, [])
+
+
+def test_the_monorepo_fails_on_what_other_generations_take(project):
+    connection, image = project.connect(), project.image["id"]
+    drawn = project.draw(shapely.from_wkt(SQUARE), "Stroma")
+    for number in range(20):
+        project.world.add_term(str(number))
+    for ask in (
+        lambda: connection.download(f"imageinstance/{image}/thumb.png", bytes),
+        lambda: connection.post("annotation.json", [{"image": image, "location": SQUARE}]),
+        lambda: connection.get(f"project/{project.world.project['id']}/term.json"),
+        lambda: connection.get(f"domain/{drawn['class']}/{drawn['id']}/tag_domain_association.json"),
+    ):
+        with pytest.raises(ServerError, match="HTTP 500") if project.world.current else nullcontext():
+            ask()
 
 
 @pytest.mark.parametrize(("generation", "copies"), [("legacy", 2), ("community", 3)])
@@ -44,12 +62,10 @@ def test_posting_a_property_never_updates_it(make_project, generation, copies):
     assert len(project.world.all("Property")) == copies
 
 
-def test_lists_are_paged(spring, make_project):
+def test_lists_are_paged(spring):
     client(spring)
     page = TermCollection(filters={"project": spring.world.project["id"]}, max=2, offset=1).fetch()
     assert [term.name for term in page] == ["Stroma", "ROI"]
-    current = make_project("current", terms=map(str, range(25)))
-    assert len(current.connect().get(f"project/{current.world.project['id']}/term.json")["collection"]) == 20
 
 
 def test_a_legacy_job_has_its_own_hidden_layer(legacy):

@@ -153,8 +153,9 @@ class Project:
 
     def draw(self, shape, term, user=None):
         """`shape` is in Cytomine's coordinates, with y up."""
-        body = {"image": self.image["id"], "location": shape.wkt, "term": [self.terms[term]]}
-        return self.connect(user or self.pathologist).post("annotation.json", body)["annotation"]
+        user = user or self.pathologist
+        body = {"image": self.image["id"], "user": user["id"], "location": shape.wkt, "term": [self.terms[term]]}
+        return self.connect(user).post("annotation.json", body)["annotation"]
 
     def note(self, item, key, value):
         body = {"domainClassName": item["class"], "domainIdent": item["id"], "key": key, "value": value}

@@ -1,15 +1,19 @@
 """A throw-away project, on a real Cytomine or on the stand-in. Once it is set up, tests see it only through the API."""
 
+import base64
+import hmac
 import os
 import uuid
 from contextlib import ExitStack, closing, contextmanager
+from email.utils import formatdate
 
+import requests
 import shapely
-from cytomine import Cytomine
 
 from cytomine_cellularity.demo.standin import GENERATIONS, StandIn
 from cytomine_cellularity.server.connection import Connection, Credentials
 from cytomine_cellularity.server.metadata import Domain
+from cytomine_cellularity.server.terms import list_terms
 from cytomine_cellularity.slides.local import open_slide
 
 from helpers import run
@@ -33,8 +37,7 @@ class Lab:
     def add_terms(self, *names):
         for name in names:
             self.manager.post("term.json", {"name": name, "color": "#808080", "ontology": self.project["ontology"]})
-        listed = self.manager.listing(f"project/{self.project['id']}/term.json")
-        self.terms = {term["name"]: term["id"] for term in listed}
+        self.terms = {term["name"]: term["id"] for term in list_terms(self.manager, self.project["id"])}
 
     def set_mode(self, **flags):
         path = f"project/{self.project['id']}.json"
@@ -48,8 +51,19 @@ class Lab:
         return run(command, "--project", self.project["id"], *options, expect=expect, env=self.environment(person))
 
     def draw(self, person, image, shape, term):
-        body = {"image": image["id"], "location": shape.wkt, "term": [self.terms[term]]}
+        body = {"image": image["id"], "user": person.user["id"], "location": shape.wkt, "term": [self.terms[term]]}
         return person.post("annotation.json", body)["annotation"]
+
+    def tag(self, person, item):
+        reply = self.manager.post("tag.json", {"name": f"cellularity-test-{uuid.uuid4().hex[:8]}"})
+        tag = (reply.get("tag") or reply["data"])["id"]
+        self._drop_later(f"tag/{tag}.json")
+        names = ("tagId", "domainId") if person.is_monorepo else ("tag", "domainIdent")
+        body = dict(zip(names, (tag, item["id"]), strict=True)) | {"domainClassName": item["class"]}
+        person.post("tag_domain_association.json", body)
+
+    def _drop_later(self, path):
+        """The stand-in forgets everything by itself."""
 
     def annotations(self, image, **filters):
         """By id, oldest first."""
@@ -73,13 +87,22 @@ class _RealLab(Lab):
         keys = (os.environ[f"CELLULARITY_TEST_{role}"].split(":") for role in ("MANAGER", "MEMBER"))
         super().__init__(stack, HOST, *keys)
         name = f"cellularity-test-{uuid.uuid4().hex[:8]}"
-        ontology = self.manager.post("ontology.json", {"name": name})["ontology"]
-        stack.callback(self.manager.delete, f"ontology/{ontology['id']}.json")
+        founder = self.manager
+        if admin := os.environ.get("CELLULARITY_TEST_ADMIN"):  # the monorepo gives others no right to a new ontology
+            founder = stack.enter_context(closing(Connection(Credentials(HOST, *admin.split(":")))))
+        self._founder = founder
+        reply = founder.post("ontology.json", {"name": name})
+        ontology = reply.get("ontology") or reply["data"]
+        stack.callback(founder.delete, f"ontology/{ontology['id']}.json")
         self._uploads = stack.enter_context(ExitStack())  # a file cannot be deleted while a project uses it
-        self.project = self.manager.post("project.json", {"name": name, "ontology": ontology["id"]})["project"]
+        project = {"name": name, "ontology": ontology["id"], "admins": [self.manager.user["id"]]}
+        self.project = founder.post("project.json", project)["project"]
         stack.callback(self.manager.delete, f"project/{self.project['id']}.json")
         stack.callback(self._undo_reviews)
         self.manager.post(f"project/{self.project['id']}/user/{self.member.user['id']}.json", {})
+
+    def _drop_later(self, path):
+        self._uploads.callback(self._founder.delete, path)
 
     def _undo_reviews(self):
         """A project cannot be deleted while it holds another person's review."""
@@ -87,13 +110,28 @@ class _RealLab(Lab):
         for item in self.manager.listing("annotation.json", project=self.project["id"], reviewed="true"):
             people[item["reviewUser"]].delete(f"annotation/{item['parentIdent']}/review.json")
 
+    def _upload(self, path, query):
+        """The image server lies outside /api, and wants the same form of signature as the core."""
+        public, private = self._keys[self.manager]
+        request = requests.Request(
+            "POST", f"{HOST}/upload", {"date": formatdate()}, {"files[]": (path.name, path.read_bytes())}, params=query
+        ).prepare()
+        lines = ["POST", "", request.headers["content-type"], request.headers["date"]]
+        lines += [] if self.manager.is_monorepo else [request.path_url]
+        digest = hmac.digest(private.encode(), "\n".join(lines).encode(), "sha1")
+        request.headers["authorization"] = f"CYTOMINE {public}:{base64.b64encode(digest).decode()}"
+        with requests.Session() as session:
+            return session.send(request, timeout=600)
+
     def add_image(self, path):
         storages = self.manager.listing("storage.json")
-        storage = next(item["id"] for item in storages if item["user"] == self.manager.user["id"])
-        client = Cytomine(HOST, *self._keys[self.manager], use_cache=False, configure_logging=False)
-        uploaded = client.upload_image(str(path), storage, self.project["id"], sync=True)
-        assert uploaded, "the server refused the image"
-        self._uploads.callback(self.manager.delete, f"uploadedfile/{uploaded.id}.json")
+        storage = next(
+            item["id"] for item in storages if item.get("user", item.get("userId")) == self.manager.user["id"]
+        )
+        query = {"idStorage": storage, "idProject": self.project["id"], "sync": "true"}
+        reply = self._upload(path, query)
+        assert reply.ok, f"the server refused the image: {reply.text}"
+        self._uploads.callback(self.manager.delete, f"uploadedfile/{reply.json()[0]['uploadedFile']['id']}.json")
         return max(
             self.manager.listing(f"project/{self.project['id']}/imageinstance.json"), key=lambda item: item["id"]
         )

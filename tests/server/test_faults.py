@@ -231,6 +231,25 @@ def test_what_would_be_refused_is_said_once_before_any_slide_is_read(project, ob
     assert (project.count("GET", "window"), project.snapshot()) == (0, before)
 
 
+@pytest.mark.parametrize("run_before", [False, True])
+def test_the_monorepos_image_search_is_named_when_it_is_down(make_project, other_model, run_before):
+    project = make_project("current", rgb=SMALL)
+    if run_before:
+        project.predict(model=other_model)
+    project.world.image_search_is_up, drawn = False, len(project.layer())
+    with pytest.raises(CellularityError, match="image-search service"):
+        project.predict()
+    assert "image-search service" in project.properties()["cellularity_status"]
+    assert len(project.layer()) == drawn
+    project.world.image_search_is_up = True
+    project.predict()
+    clean = make_project("current", rgb=SMALL)
+    clean.predict()
+    assert sorted(item["_shape"].wkt for item in project.layer()) == sorted(
+        item["_shape"].wkt for item in clean.layer()
+    )
+
+
 def test_images_that_are_bound_to_fail_do_so_before_any_is_analysed(make_project):
     project = make_project("community", rgb=SMALL)
     world, user = project.world, project.pathologist

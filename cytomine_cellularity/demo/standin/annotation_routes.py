@@ -41,6 +41,9 @@ def annotations(request: Request) -> Reply:
     groups = [group for group in _GROUPS if query.get(group, "").lower() == "true"] or ["showMeta", "showTerm"]
     # Legacy only flags a removed term, and its join then drops an annotation that has no other.
     hides_stripped = world.legacy and "showTerm" in groups
+    asks_untagged = query.get("noTag") == "true" and "tags" in query
+    tags = world.all("TagDomainAssociation") if asks_untagged else []
+    tagged = {link["domainIdent"] for link in tags if link.get("tag") not in _ids(request, "tag")}
     found = [
         _whole(item | {"_terms": {term: by for term, by in item["_terms"].items() if not terms or term in terms}})
         for item in reversed(world.all(*kinds))
@@ -48,6 +51,7 @@ def annotations(request: Request) -> Reply:
         and (not users or item["user"] in users)
         and (not terms or terms & item["_terms"].keys())
         and not (hides_stripped and item.get("_lost_a_term") and not item["_terms"])
+        and item["id"] not in tagged
         and (view is None or view.intersects(item["_shape"]))
     ]
     keys = {"id", "class", *(key for group in groups for key in _GROUPS[group])}
@@ -82,6 +86,10 @@ def _add(request: Request, body: Item) -> Item:
     world, user = request.world, request.user
     world.check_may_write(user, user["id"])
     image = world.get(body["image"], "ImageInstance")
+    shape = _accepted_shape(world, body["location"], image)
+    if world.current and "user" not in body:
+        raise RefusalError(500, "")
+    world.check_image_search()
     return world.add(
         "AlgoAnnotation" if user.get("algo") else "UserAnnotation",
         image=image["id"],
@@ -89,7 +97,7 @@ def _add(request: Request, body: Item) -> Item:
         user=user["id"],
         reviewed=False,
         nbComments=0,
-        _shape=_accepted_shape(world, body["location"], image),
+        _shape=shape,
         _terms={world.get(term, "Term")["id"]: [user["id"]] for term in body.get("term") or ()},
     )
 
@@ -104,8 +112,12 @@ def add_annotations(request: Request) -> Reply:
         try:
             ids.append(str(_add(request, item)["id"]))
         except RefusalError as refusal:
+            if refusal.status == 500:  # the whole request is rolled back
+                for added in ids:
+                    request.world.remove(request.world.get(added, *ANNOTATIONS))
+                raise
             errors.append({"data": item, "message": str(refusal)})
-    if errors and request.world.generation == "community":
+    if errors and not request.world.legacy:
         return b"invalid json string"  # it fails to write down the items that it refused
     layer = "algo" if request.user.get("algo") else "user"
     outcome: Item = {"message": f"{layer}annotations {','.join(ids)} added"}
@@ -134,6 +146,7 @@ def move_annotation(request: Request, annotation_id: int) -> Reply:
 @route("DELETE", "annotation/#.json")
 def delete_annotation(request: Request, annotation_id: int) -> Reply:
     world, stored = request.world, _editable(request, annotation_id)
+    world.check_image_search()
     notes = world.all("Property", "AttachedFile", "Description", "TagDomainAssociation", domainIdent=annotation_id)
     for item in (stored, *notes):
         world.remove(item)
@@ -188,7 +201,8 @@ def review(request: Request, annotation_id: int) -> Reply:
     if world.get(original["image"], "ImageInstance").get("reviewUser") != reviewer or original["reviewed"]:
         raise RefusalError(400, "You must be the image's reviewer, and an annotation is reviewed once.")
     term_ids = request.json.get("terms") or []
-    terms = [*original["_terms"], *term_ids] if world.generation == "current" else term_ids or list(original["_terms"])
+    terms = [*original["_terms"], *term_ids] if world.current else term_ids or list(original["_terms"])
     original["reviewed"] = True
-    changes = {"parentIdent": annotation_id, "reviewUser": reviewer, "_terms": {term: [reviewer] for term in terms}}
+    giver = original["user"] if world.current else reviewer
+    changes = {"parentIdent": annotation_id, "reviewUser": reviewer, "_terms": {term: [giver] for term in terms}}
     return {"reviewedannotation": _whole(world.add("ReviewedAnnotation", **original | changes))}

@@ -42,8 +42,8 @@ def add_property(request: Request, class_name: str, domain_id: int) -> Reply:
 def update_property(request: Request, class_name: str, domain_id: int, property_id: int) -> Reply:
     stored = request.world.get(property_id, "Property")
     stored |= _owner(request, stored) | _key_and_value(request.json) | {"updated": request.world.now_ms()}
-    if request.world.generation == "community":
-        stored["created"] = request.json.get("created")  # ce-5.0.1 erases it unless it is sent along
+    if not request.world.legacy:
+        stored["created"] = request.json.get("created")  # Spring erases it unless it is sent along
     return {"property": stored}
 
 
@@ -99,7 +99,22 @@ def describe(request: Request) -> Reply:
 
 @route("GET", "domain/*/#/tag_domain_association.json")
 def tags(request: Request, class_name: str, domain_id: int) -> Reply:
+    if request.world.current and class_name.endswith("Annotation"):
+        raise RefusalError(500, "")  # for everyone but the server's admins
     return collection(request, _of(request, "TagDomainAssociation", class_name, domain_id), pageable=True)
+
+
+@route("POST", "tag.json")
+def add_tag(request: Request) -> Reply:
+    return {"data" if request.world.current else "tag": served(request.world.add("Tag", name=request.json["name"]))}
+
+
+@route("POST", "tag_domain_association.json")
+def attach_tag(request: Request) -> Reply:
+    world, body = request.world, request.json
+    tag, domain_id = (body[key] for key in (("tagId", "domainId") if world.current else ("tag", "domainIdent")))
+    owner = _owner(request, {"domainClassName": body["domainClassName"], "domainIdent": domain_id})
+    return served(world.add("TagDomainAssociation", tag=world.get(tag, "Tag")["id"], **owner))
 
 
 @route("GET", "imageinstance/property/key.json")

@@ -41,17 +41,22 @@ def members(request: Request, project_id: int) -> Reply:
 @route("GET", "project/#/term.json")
 def terms(request: Request, project_id: int) -> Reply:
     request.world.get(project_id, "Project")
-    return collection(request, request.world.all("Term"), pageable=True)
+    page = collection(request, request.world.all("Term"), pageable=True)
+    if request.world.current and len(page["collection"]) == page["perPage"]:
+        raise RefusalError(500, "")  # a full page makes it count the terms, with a broken query
+    return page
 
 
 @route("POST", "term.json")
 def add_term(request: Request) -> Reply:
     world, body = request.world, request.json
+    if world.current:  # it checks neither the right nor the name
+        return {"data": served(world.add_term(body["name"], body["color"]))}
     if not request.user["_manager"] or body["ontology"] != world.project["ontology"]:
         raise RefusalError(403, "You don't have the right to modify this ontology.")
     if world.all("Term", name=body["name"]):
         raise RefusalError(409, f"Term {body['name']} already exist!")
-    return {"data" if world.generation == "current" else "term": world.add_term(body["name"], body["color"])}
+    return {"term": world.add_term(body["name"], body["color"])}
 
 
 @route("PUT", "term/#.json")
@@ -95,6 +100,13 @@ def window(request: Request, image_id: int, x: int, y: int, width: int, height: 
 def thumbnail(request: Request, image_id: int, suffix: str) -> Reply:
     slide, side_px = request.world.get(image_id, "ImageInstance")["_slide"], int(request.query.get("maxSize", 512))
     return _picture(request, slide.profile, lambda: _shrunk(slide.overview(side_px), side_px), suffix)
+
+
+@route("GET", "imageinstance/#/thumb.*")
+def listed_thumbnail(request: Request, image_id: int, suffix: str) -> Reply:
+    if request.world.current:
+        raise RefusalError(500, "")  # it wants a browser's token in the query
+    return thumbnail(request, image_id, suffix)
 
 
 def _shrunk(rgb: Rgb, side_px: int) -> Rgb:

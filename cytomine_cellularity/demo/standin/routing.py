@@ -58,11 +58,11 @@ def dispatch(method: str, path: str, request: Request) -> Reply:
 
 def collection(request: Request, items: list[Item], pageable: bool = False) -> Item:
     """Paged by max and offset, or, where the current core uses Spring's paging, by page and size."""
-    if pageable and request.world.generation == "current":
-        size = int(request.query.get("size", 20))
+    if pageable and request.world.current:
+        size = min(int(request.query.get("size", 20)), 2000)
         offset = size * int(request.query.get("page", 0))
     else:
         size, offset = int(request.query.get("max", 0)) or len(items), int(request.query.get("offset", 0))
     page = [served(item) for item in items[offset : offset + size]]
     pages = math.ceil(len(items) / max(size, 1))
-    return {"collection": page, "offset": offset, "perPage": len(page), "size": len(items), "totalPages": pages}
+    return {"collection": page, "offset": offset, "perPage": size, "size": len(items), "totalPages": pages}

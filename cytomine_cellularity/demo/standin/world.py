@@ -17,7 +17,7 @@ _PACKAGES = {
     "Project": "project",
     "ImageInstance": "image",
     "DeleteCommand": "command",
-    **dict.fromkeys(("Term", "UserAnnotation", "AlgoAnnotation", "ReviewedAnnotation"), "ontology"),
+    **dict.fromkeys(("Term", "Tag", "UserAnnotation", "AlgoAnnotation", "ReviewedAnnotation"), "ontology"),
     **dict.fromkeys(("Property", "AttachedFile", "Description", "TagDomainAssociation"), "meta"),
     **dict.fromkeys(("Job", "JobData"), "processing"),
     **dict.fromkeys(("User", "UserJob"), "security"),
@@ -35,7 +35,8 @@ class World:
     """One project. Items are stored as they are served; keys that start with _ stay on the server."""
 
     def __init__(self, generation: str) -> None:
-        self.generation, self.legacy = generation, generation == "legacy"
+        self.generation, self.legacy, self.current = generation, generation == "legacy", generation == "current"
+        self.image_search_is_up = True  # the current core needs it to add or delete an annotation
         self.largest_file_bytes = 15 * 2**30  # set 2**20 for the 2023 and 2024 releases
         self._ids = itertools.count(101)
         self._clock_ms = 0
@@ -84,11 +85,11 @@ class World:
 
     def add_user(self, name: str, manager: bool = False, member: bool = True) -> Item:
         """A manager may also edit the ontology."""
-        flags = {} if self.generation == "current" else {"algo": False}
+        flags = {} if self.current else {"algo": False}
         return self.add("User", username=name, _manager=manager, _outsider=not member, **flags, **_new_keys())
 
     def add_term(self, name: str, color: str = "#808080") -> Item:
-        owner = {"ontologyId" if self.generation == "current" else "ontology": self.project["ontology"]}
+        owner = {"ontologyId" if self.current else "ontology": self.project["ontology"]}
         return self.add("Term", name=name, color=color, **owner)
 
     def add_image(self, filename: str, slide: Slide) -> Item:
@@ -119,6 +120,10 @@ class World:
             _manager=launcher["_manager"],
             **_new_keys(),
         )
+
+    def check_image_search(self) -> None:
+        if self.current and not self.image_search_is_up:
+            raise RefusalError(500, "")
 
     def check_may_write(self, user: Item, owner_id: int | None) -> None:
         restricted = self.project["isRestricted"] and owner_id != user["id"]
