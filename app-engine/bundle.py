@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from cytomine_cellularity.cli.task import REPORT_VARIABLE
 from cytomine_cellularity.cli.task_descriptor import as_yaml, task_descriptor
 from cytomine_cellularity.errors import CellularityError
 from cytomine_cellularity.model import load_model
@@ -17,14 +18,17 @@ from cytomine_cellularity.model import load_model
 @click.option("--engine", default="docker", show_default=True, help="Or podman.")
 @click.option("--model", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A model to build in.")
 @click.option("--model-input", is_flag=True, help="Take a model file with each run. Only the API can launch that.")
+@click.option("--report", is_flag=True, help="Also give the report. Only the API can then fetch a run's outputs.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="build", show_default=True)
-def bundle(image: str, engine: str, model: Path | None, model_input: bool, out: Path) -> None:
+def bundle(image: str, engine: str, model: Path | None, model_input: bool, report: bool, out: Path) -> None:
     try:
         # The engine refuses a version that it already has.
         variant = [f"model-{load_model(model).digest}"] if model else []
     except CellularityError as error:
         raise click.ClickException(str(error)) from error
-    descriptor = task_descriptor("-".join([*variant, *["api"] * model_input]), model_input)
+    descriptor = task_descriptor(
+        "-".join([*variant, *["api"] * model_input, *["report"] * report]), model_input, report
+    )
     namespace, version = descriptor["namespace"], descriptor["version"]
     tag, name = f"{namespace.replace('.', '/')}:{version}", f"{namespace}-{version}"
 
@@ -35,6 +39,8 @@ def bundle(image: str, engine: str, model: Path | None, model_input: bool, out: 
             (context / "model.npz").write_bytes(model.read_bytes())
             (context / "model.npz").chmod(0o644)
             recipe += "COPY model.npz /app/model.npz\nENV CELLULARITY_MODEL=/app/model.npz\n"
+        if report:
+            recipe += f"ENV {REPORT_VARIABLE}=true\n"
         (context / "Dockerfile").write_text(recipe)
         for step in (["build", "--tag", tag, scratch], ["save", "--output", str(context / "image.tar"), tag]):
             if subprocess.run([engine, *step]).returncode:

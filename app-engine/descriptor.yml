@@ -145,17 +145,17 @@ outputs:
     display_name: Model
     description: The model that was used.
     type: string
-  report_html:
-    display_name: Report
-    description: A web page. Add .html to its name after downloading it.
-    type: file
-  malignant_nuclei:
-    display_name: Outlines of malignant nuclei
-    description: Above the cap, those in whole fields spread over the tissue.
-    type:
-      id: array
-      subtype: geometry
-      min_size: 0
-      max_size: 2147483647
+  advice:
+    display_name: The lab's answer
+    description: Whether the sample can go on, and why.
+    type: string
+  dna:
+    display_name: DNA
+    description: What a section is expected to yield, and how many sections are needed.
+    type: string
+  outlines:
+    display_name: Outlines
+    description: Of malignant nuclei up to the cap, and then of the area to dissect, as closed lines.
+    type: geometry
     dependencies:
       derived_from: inputs/image

@@ -69,7 +69,7 @@ def as_task(slide: Path, folder: Path) -> None:
         (folder / name).mkdir()
     (folder / "inputs/image").symlink_to(slide.resolve())
     folders = "--inputs", folder / "inputs", "--outputs", folder / "outputs"
-    shown("  App Engine task", time_command("task", *folders, *ONE))
+    shown("  App Engine task", time_command("task", *folders, "--report", *ONE))
 
 
 def on_cytomine(path: Path, labels: pd.DataFrame) -> None:

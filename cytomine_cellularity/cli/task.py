@@ -10,6 +10,7 @@ from . import options
 from .params import console, criteria, parallelism
 
 INPUTS, OUTPUTS = Path("/inputs"), Path("/outputs")
+REPORT_VARIABLE = "CELLULARITY_TASK_REPORT"  # set in a bundle whose descriptor lists the report
 
 IMAGE = options.Option(
     "--image",
@@ -67,6 +68,7 @@ def _take_inputs(context: click.Context, _: click.Parameter, folder: Path) -> No
 @click.command(params=[*FORM, MODEL, *options.PARALLELISM], hidden=True)
 @click.option("--inputs", type=Path, default=INPUTS, is_eager=True, expose_value=False, callback=_take_inputs)
 @click.option("--outputs", type=Path, default=OUTPUTS)
+@click.option("--report", is_flag=True, envvar=REPORT_VARIABLE, help="Also write the report, as report_html.")
 def task(**params: Any) -> None:
     """What app-engine/descriptor.yml describes: one image, from files in --inputs to files in --outputs."""
     from ..commands.predict import predict
@@ -76,6 +78,7 @@ def task(**params: Any) -> None:
 
     image = params["image"], params["region"], params["pixel_size"], params["whole_png"]
     model = load_model(params["model"])
-    source = TaskSource(*image, params["max_annotations"], params["outputs"], model, parallelism(params))
+    outputs = params["max_annotations"], params["outputs"], params["report"]
+    source = TaskSource(*image, *outputs, model, parallelism(params))
     with console() as progress:
         predict(source, Sink(None, progress), criteria(params))

@@ -23,17 +23,23 @@ _OUTPUTS = {
     "malignant_count": ("Malignant nuclei", "All that were found, drawn or not.", "integer"),
     "analysed_mm2": ("Analysed area (mm²)", "Without glass around the tissue, or artefacts.", "number"),
     "model_name": ("Model", "The model that was used.", "string"),
-    "report_html": ("Report", "A web page. Add .html to its name after downloading it.", "file"),
+    "advice": ("The lab's answer", "Whether the sample can go on, and why.", "string"),
+    "dna": ("DNA", "What a section is expected to yield, and how many sections are needed.", "string"),
 }
+_REPORT = {"report_html": ("Report", "A web page. Add .html to its name after downloading it.", "file")}
 
 
-def task_descriptor(variant: str = "", takes_model: bool = False) -> dict[str, Any]:
-    """The web UI can launch no task that has a file among its inputs, even if that is optional and left empty."""
+def task_descriptor(variant: str = "", takes_model: bool = False, gives_report: bool = False) -> dict[str, Any]:
+    """Files are for users of the API.
+
+    The web UI can launch no task that has one among its inputs, even if that is optional and left empty. The core
+    lists none of a run's outputs, and draws none, if one is a file.
+    """
     version, namespace = f"{__version__}-{variant}".rstrip("-"), "cytomine_cellularity.predict"
-    nuclei = {
-        "display_name": "Outlines of malignant nuclei",
-        "description": "Above the cap, those in whole fields spread over the tissue.",
-        "type": {"id": "array", "subtype": "geometry", "min_size": 0, "max_size": 2**31 - 1},
+    outlines = {
+        "display_name": "Outlines",
+        "description": "Of malignant nuclei up to the cap, and then of the area to dissect, as closed lines.",
+        "type": "geometry",
         # The core moves shapes back to the annotation's place only for one such output.
         "dependencies": {"derived_from": "inputs/image"},
     }
@@ -57,9 +63,9 @@ def task_descriptor(variant: str = "", takes_model: bool = False) -> dict[str, A
         },
         "outputs": {
             name: {"display_name": title, "description": description, "type": kind}
-            for name, (title, description, kind) in _OUTPUTS.items()
+            for name, (title, description, kind) in (_OUTPUTS | (_REPORT if gives_report else {})).items()
         }
-        | {"malignant_nuclei": nuclei},
+        | {"outlines": outlines},
     }
 
 

@@ -1,4 +1,4 @@
-"""A task of the App Engine as a source: one image comes as files, and its scores, nuclei and report go as files."""
+"""A task of the App Engine as a source: one image comes as files, and its scores and outlines go as files."""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ from ..outputs.folder import NUCLEI, PREVIEW, OutputFolder
 from ..outputs.nuclei_file import read_centres, read_outlines
 from ..outputs.report import Cohort, report_page
 from ..server.annotations import flipped
-from ..server.app_engine import Value, read_shape, within_crop, write_outputs
+from ..server.app_engine import Value, as_one_shape, read_shape, within_crop, write_outputs
+from ..server.properties import advice_properties
 from ..server.record import choose_nuclei, ready_to_send
 from ..slides.local import open_slide
 from ..slides.slide import Box, checked_pixel_size
@@ -44,6 +45,7 @@ class TaskSource:
     is_whole_png: bool
     max_annotations: int
     outputs: Path
+    with_report: bool
     model: Model
     parallelism: Parallelism
 
@@ -98,13 +100,18 @@ class _OpenTaskImage(OpenImage):
         assert result.scores
         nuclei = _malignant_nuclei(draft / NUCLEI, self.mpp[0], self.task.max_annotations)
         shown = f"Only {len(nuclei):,} malignant nuclei are drawn." if len(nuclei) < result.scores.malignant else ""
-        status = ImageStatus.on_disk(replace(result, image=_NAME), (draft / PREVIEW).read_bytes)
+        to_dissect = [outline.shape for outline in result.outlines if outline.kind == "dissect here"]
+        advice = advice_properties(result)
         values: dict[str, Value] = {
             "remarks": " ".join(filter(None, (result.scores.remark, shown, self.scope))),
             "model_name": result.model,
-            "malignant_nuclei": list(flipped(nuclei, self.slide.levels[0].box.height)),
-            "report_html": report_page(Cohort([status], [])),
+            "advice": advice["cellularity_advice"] or "None.",
+            "dna": advice["cellularity_dna"] or "Not estimated.",
+            "outlines": flipped(as_one_shape([*nuclei, *to_dissect]), self.slide.levels[0].box.height),
         }
+        if self.task.with_report:
+            status = ImageStatus.on_disk(replace(result, image=_NAME), (draft / PREVIEW).read_bytes)
+            values["report_html"] = report_page(Cohort([status], []))
         write_outputs(_score_values(result.scores) | values, self.task.outputs)
         return result
 

@@ -13,7 +13,7 @@ from ..slides.slide import Box
 LONGEST_TEXT = 255  # of a description or an output, in the engine's database
 _CROP_SLACK_PX = 2  # the image server rounds an annotation's box
 
-Value = float | int | str | bytes | Sequence[Geometry] | None
+Value = float | int | str | bytes | Geometry | None
 
 
 def read_shape(path: Path) -> Geometry:
@@ -36,6 +36,15 @@ def within_crop(shape: Geometry, crop: Box) -> Geometry:
     return shapely.transform(shape, lambda xy: xy - corner)
 
 
+def as_one_shape(polygons: Sequence[Geometry]) -> shapely.MultiLineString:
+    """Their outlines as closed lines, in order. No polygons give an empty shape.
+
+    In cluster mode the engine fails a run that gives an array. It also fails an invalid shape, which polygons that
+    touch or overlap would make.
+    """
+    return shapely.MultiLineString(list(shapely.get_rings(shapely.get_parts(polygons))))
+
+
 def write_outputs(values: Mapping[str, Value], folder: Path) -> None:
     """The engine fails a run over a missing or blank output, so an undefined number is NaN."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +55,4 @@ def write_outputs(values: Mapping[str, Value], folder: Path) -> None:
         elif isinstance(value, float | int | str | None):
             path.write_text("NaN" if value is None else str(value)[:LONGEST_TEXT], encoding="utf-8")
         else:
-            path.mkdir()
-            for index, shape in enumerate(value):
-                (path / str(index)).write_text(shapely.to_geojson(shape))
-            (path / "array.yml").write_text(f"size: {len(value)}")
+            path.write_text(shapely.to_geojson(value))

@@ -12,9 +12,10 @@ import pytest
 import shapely
 import yaml
 
+from cytomine_cellularity.cli.task import REPORT_VARIABLE
 from cytomine_cellularity.cli.task_descriptor import as_yaml, task_descriptor
 
-from helpers import HE, glass, predict, run, write_biased_model, write_regions, write_tiff
+from helpers import HE, glass, predict, run, tissue, write_biased_model, write_regions, write_tiff
 from helpers.task import DESCRIPTOR, FOLDER, TRIANGLE, assert_same, collect, provide
 
 
@@ -34,7 +35,7 @@ def test_the_descriptor_is_the_generated_one():
     assert stored == as_yaml(task_descriptor()), "run: make app-engine/descriptor.yml"
 
 
-@pytest.mark.parametrize("descriptor", [DESCRIPTOR, task_descriptor("model-0a1b2c3d-api", takes_model=True)])
+@pytest.mark.parametrize("descriptor", [DESCRIPTOR, task_descriptor("model-0a1b2c3d-api-report", True, True)])
 def test_the_descriptor_fits_the_schema(data, descriptor):
     jsonschema.validate(descriptor, json.loads((data.parent / "docs/schemas/task.v0.json").read_text()))
 
@@ -45,7 +46,8 @@ def test_the_descriptor_meets_what_the_engine_needs_beyond_its_schema():
     assert DESCRIPTOR["name_short"] and all(field["display_name"] for field in fields)
     assert "-" not in DESCRIPTOR["namespace"]  # the first one in the tar's name ends the namespace
     assert not [pair for pair in itertools.permutations(DESCRIPTOR["outputs"], 2) if pair[0].startswith(pair[1])]
-    assert "file" not in [field["type"] for field in DESCRIPTOR["inputs"].values()]
+    assert "file" not in [field["type"] for field in fields]
+    assert sum("dependencies" in field for field in fields) == 1
     assert "default" not in DESCRIPTOR["inputs"]["pixel_size"]
 
 
@@ -55,7 +57,24 @@ def test_a_whole_slide_gives_what_predict_gives(launch, tmp_path, layout):
     values = launch(slide)
     assert_same(values, *predict(slide, tmp_path / "out"))
     assert "All tissue, at 0.5 µm a pixel (from the file)" in values["remarks"]
+    assert values["advice"].startswith("Cannot go on.") and "ng a section" in values["dna"]
+
+
+def test_a_bundle_for_the_api_gives_the_report_too(tmp_path):
+    provide(tmp_path / "inputs", pixel_size=0.5, whole_png=True)
+    run("task", "--inputs", tmp_path / "inputs", "--outputs", tmp_path / "outputs", env={REPORT_VARIABLE: "true"})
+    values = collect(tmp_path / "outputs", task_descriptor(gives_report=True))
     assert f"{values['purity_percent']:.0f}%" in values["report_html"]
+
+
+def test_the_outline_to_dissect_is_drawn_after_the_nuclei(launch, tmp_path, monkeypatch):
+    monkeypatch.setenv("CELLULARITY_MODEL", str(write_biased_model(tmp_path / "own.npz", towards=0)))
+    rgb = glass(2200, 2100)
+    rgb[200:700, 300:1100] = tissue(800, 500)
+    slide = write_tiff(tmp_path / "slide.tif", rgb)
+    *nuclei, last = launch(slide, max_annotations=30)["outlines"]
+    assert 0 < len(nuclei) <= 30 and max(nucleus.area for nucleus in nuclei) < 2000
+    assert last.covers(shapely.box(400, 1500, 1000, 1800))  # y runs upwards
 
 
 @pytest.mark.parametrize("way", ["local mode", "cluster mode", "on the slide"])
@@ -87,14 +106,14 @@ def test_what_cannot_be_known_is_not_guessed(launch, form, complaint):
 def test_glass_has_no_purity_and_still_every_output(launch):
     values = launch(glass(300, 200), pixel_size=0.5, whole_png=True)
     assert math.isnan(values["purity_percent"])
-    assert (values["verdict"], values["malignant_nuclei"]) == ("not assessable", [])
+    assert (values["verdict"], values["outlines"]) == ("not assessable", [])
     assert values["remarks"].startswith("No H&E-stained tissue")
 
 
 def test_a_bundles_own_model_is_used(launch, tmp_path, monkeypatch):
     monkeypatch.setenv("CELLULARITY_MODEL", str(write_biased_model(tmp_path / "own.npz", towards=3)))
     values = launch(pixel_size=0.5, whole_png=True)
-    assert (values["purity_percent"], values["malignant_nuclei"]) == (0, [])
+    assert (values["purity_percent"], values["outlines"]) == (0, [])
 
 
 def test_the_model_the_cap_and_the_criteria_are_obeyed(launch, tmp_path, monkeypatch):
@@ -103,9 +122,9 @@ def test_the_model_the_cap_and_the_criteria_are_obeyed(launch, tmp_path, monkeyp
     write_biased_model(tmp_path / "inputs/model", towards=0)
     values = launch(pixel_size=0.5, whole_png=True, max_annotations=30, min_tumour_nuclei=10**6)
     assert values["model_name"].startswith("biased")
-    assert values["malignant_count"] == values["nuclei_count"] > 30 >= len(values["malignant_nuclei"]) > 15
+    assert values["malignant_count"] == values["nuclei_count"] > 30 >= len(values["outlines"]) > 15
     assert values["verdict"] == "inadequate"
-    assert f"Only {len(values['malignant_nuclei'])} malignant nuclei are drawn" in values["remarks"]
+    assert f"Only {len(values['outlines'])} malignant nuclei are drawn" in values["remarks"]
 
 
 def test_the_bundle_is_laid_out_as_the_engine_reads_it(tmp_path):
@@ -114,7 +133,7 @@ def test_the_bundle_is_laid_out_as_the_engine_reads_it(tmp_path):
     engine.write_text('#!/bin/sh\n[ $1 = build ] || { cat "${3%/*}/Dockerfile"; echo $4; } > "$3"\n')
     engine.chmod(0o755)
     model = write_biased_model(tmp_path / "model.npz", towards=0)
-    options = ["--engine", engine, "--model", model, "--out", tmp_path / "out"]
+    options = ["--engine", engine, "--model", model, "--report", "--out", tmp_path / "out"]
     subprocess.run([sys.executable, FOLDER / "bundle.py", *options], check=True)
     [path] = (tmp_path / "out").iterdir()
     with zipfile.ZipFile(path) as bundle:
@@ -122,4 +141,9 @@ def test_the_bundle_is_laid_out_as_the_engine_reads_it(tmp_path):
     version = yaml.safe_load(descriptor)["version"]
     assert names == ["descriptor.yml", f"cytomine_cellularity.predict-{version}.tar"]
     assert version.startswith(f"{DESCRIPTOR['version']}-model-")
-    assert image.decode().endswith(f"CELLULARITY_MODEL=/app/model.npz\ncytomine_cellularity/predict:{version}\n")
+    assert "report_html" in yaml.safe_load(descriptor)["outputs"]
+    assert image.decode().splitlines()[-3:] == [
+        "ENV CELLULARITY_MODEL=/app/model.npz",
+        f"ENV {REPORT_VARIABLE}=true",
+        f"cytomine_cellularity/predict:{version}",
+    ]

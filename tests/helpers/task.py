@@ -30,17 +30,17 @@ def provide(folder, image=HE, outline=None, **form):
         (folder / "image.geojson").write_text(shapely.to_geojson(shapely.affinity.translate(outline, -1000, -2000)))
 
 
-def collect(folder):
+def collect(folder, descriptor=DESCRIPTOR):
     """Checks the outputs as the engine does."""
-    assert {path.name for path in folder.iterdir()} == DESCRIPTOR["outputs"].keys()
+    assert {path.name for path in folder.iterdir()} == descriptor["outputs"].keys()
     values = {}
-    for name, output in DESCRIPTOR["outputs"].items():
+    for name, output in descriptor["outputs"].items():
         kind, path = output["type"], folder / name
-        if name == "malignant_nuclei":
-            size = yaml.safe_load((path / "array.yml").read_text())["size"]
-            values[name] = [shapely.from_geojson((path / str(index)).read_text()) for index in range(size)]
-            assert len(list(path.iterdir())) == size + 1
-            assert all(shape.is_valid and shape.geom_type == "Polygon" for shape in values[name])
+        assert path.is_file(), "in cluster mode, the engine fails on an array"
+        if kind == "geometry":
+            shape = shapely.from_geojson(path.read_text())
+            assert shape.is_valid and all(line.is_closed for line in shape.geoms)
+            values[name] = [shapely.Polygon(line) for line in shape.geoms]
             continue
         text = path.read_text(encoding="utf-8")
         assert text.strip() and (kind == "file" or len(text) <= 255)
@@ -53,7 +53,7 @@ def assert_same(values, row, nuclei):
     assert (values["nuclei_count"], values["verdict"]) == (row.nuclei, row.verdict)
     for name in ("purity", "purity_low", "purity_high", "cellularity"):
         assert values[f"{name}_percent"] == pytest.approx(100 * row[name], abs=0.06)
-    drawn = shapely.get_coordinates(shapely.centroid(values["malignant_nuclei"]))
+    drawn = shapely.get_coordinates(shapely.centroid(values["outlines"]))
     wanted = shapely.get_coordinates(shapely.centroid(nuclei.geometry[nuclei.label == "malignant"].values))
     assert len(drawn) == len(wanted) > 10
     assert distances_to_nearest(drawn, wanted * (1, -1) + (0, 300)).max() < 0.5
