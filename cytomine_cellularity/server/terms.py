@@ -65,7 +65,12 @@ class Terms:
         return {label: term for label in labels if (term := self.existing_for(label))}
 
     def check_can_give(self, labels: Sequence[str]) -> None:
-        """Raises if one of these has no term and none can be created. Saving a term unchanged takes the same right."""
+        """Raises if these terms cannot be given, or created where they are missing.
+
+        Saving a term unchanged takes the same right as creating one.
+        """
+        if self._listed and self._connection.is_monorepo:
+            self._check_can_read()
         missing = [label for label in dict.fromkeys(labels) if not self.existing_for(label)]
         if missing and not self._listed:
             self._create(missing[:1])
@@ -76,6 +81,15 @@ class Terms:
                 if error.status in (403, 404):  # the current core hides what one may not change
                     raise _cannot_create(missing, error) from error
                 raise
+
+    def _check_can_read(self) -> None:
+        """The monorepo lists the terms to every member, but lets only the ontology's readers give them."""
+        with tolerating(404):
+            self._connection.get(f"term/{self._listed[0]['id']}.json")
+            return
+        raise CellularityError(
+            "This account may not read the project's ontology, so nuclei can get no terms. Ask an admin."
+        )
 
     def _create(self, labels: Sequence[str]) -> None:
         def post(label: str) -> None:

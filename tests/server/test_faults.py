@@ -250,6 +250,15 @@ def test_the_monorepos_image_search_is_named_when_it_is_down(make_project, other
     )
 
 
+def test_an_ontology_that_the_monorepo_hides_is_named_before_any_slide_is_read(make_project):
+    project = make_project("current", rgb=SMALL)
+    project.predict(max_annotations=1)  # creates the terms
+    project.world.ontology_is_readable, before = False, (project.count("GET", "window"), project.snapshot())
+    with pytest.raises(CellularityError, match="may not read the project's ontology"):
+        project.predict()
+    assert (project.count("GET", "window"), project.snapshot()) == before
+
+
 def test_images_that_are_bound_to_fail_do_so_before_any_is_analysed(make_project):
     project = make_project("community", rgb=SMALL)
     world, user = project.world, project.pathologist

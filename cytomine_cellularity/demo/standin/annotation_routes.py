@@ -98,7 +98,7 @@ def _add(request: Request, body: Item) -> Item:
         reviewed=False,
         nbComments=0,
         _shape=shape,
-        _terms={world.get(term, "Term")["id"]: [user["id"]] for term in body.get("term") or ()},
+        _terms={world.term(term)["id"]: [user["id"]] for term in body.get("term") or ()},
     )
 
 
@@ -112,10 +112,10 @@ def add_annotations(request: Request) -> Reply:
         try:
             ids.append(str(_add(request, item)["id"]))
         except RefusalError as refusal:
-            if refusal.status == 500:  # the whole request is rolled back
+            if refusal.status == 500 or (request.world.current and refusal.status == 404):  # all is rolled back
                 for added in ids:
                     request.world.remove(request.world.get(added, *ANNOTATIONS))
-                raise
+                raise RefusalError(500, "") from refusal
             errors.append({"data": item, "message": str(refusal)})
     if errors and not request.world.legacy:
         return b"invalid json string"  # it fails to write down the items that it refused

@@ -47,6 +47,11 @@ def terms(request: Request, project_id: int) -> Reply:
     return page
 
 
+@route("GET", "term/#.json")
+def term(request: Request, term_id: int) -> Reply:
+    return served(request.world.term(term_id))
+
+
 @route("POST", "term.json")
 def add_term(request: Request) -> Reply:
     world, body = request.world, request.json

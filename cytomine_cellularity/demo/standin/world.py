@@ -37,6 +37,7 @@ class World:
     def __init__(self, generation: str) -> None:
         self.generation, self.legacy, self.current = generation, generation == "legacy", generation == "current"
         self.image_search_is_up = True  # the current core needs it to add or delete an annotation
+        self.ontology_is_readable = True  # on the current core, not if it has the same id as a storage
         self.largest_file_bytes = 15 * 2**30  # set 2**20 for the 2023 and 2024 releases
         self._ids = itertools.count(101)
         self._clock_ms = 0
@@ -120,6 +121,11 @@ class World:
             _manager=launcher["_manager"],
             **_new_keys(),
         )
+
+    def term(self, term_id: int) -> Item:
+        if self.current and not self.ontology_is_readable:
+            raise RefusalError(404, "Term null not found")
+        return self.get(term_id, "Term")
 
     def check_image_search(self) -> None:
         if self.current and not self.image_search_is_up:
