@@ -17,7 +17,7 @@ from cytomine_cellularity.model import load_model
 @click.option("--image", default="cytomine-cellularity", show_default=True, help="The built image.")
 @click.option("--engine", default="docker", show_default=True, help="Or podman.")
 @click.option("--model", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A model to build in.")
-@click.option("--model-input", is_flag=True, help="Take a model file with each run. Only the API can launch that.")
+@click.option("--model-input", is_flag=True, help="Take a model file with each run, through the engine's own API.")
 @click.option("--report", is_flag=True, help="Also give the report. Only the API can then fetch a run's outputs.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="build", show_default=True)
 def bundle(image: str, engine: str, model: Path | None, model_input: bool, report: bool, out: Path) -> None:

@@ -125,6 +125,10 @@ outputs:
     display_name: Verdict
     description: Adequate, borderline or inadequate for sequencing, or not assessable.
     type: string
+  flags:
+    display_name: Flags
+    description: Every warning by name, since the remarks may be cut short.
+    type: string
   remarks:
     display_name: Remarks
     description: Why a score is not to be trusted, and what was analysed at which pixel size.

@@ -18,6 +18,7 @@ _OUTPUTS = {
     "purity_high_percent": ("Purity, at most (%)", "The upper end of the 90% interval.", _SCORE),
     "cellularity_percent": ("Cellularity (%)", "The share of the area that malignant cells cover.", _SCORE),
     "verdict": ("Verdict", "Adequate, borderline or inadequate for sequencing, or not assessable.", "string"),
+    "flags": ("Flags", "Every warning by name, since the remarks may be cut short.", "string"),
     "remarks": ("Remarks", "Why a score is not to be trusted, and what was analysed at which pixel size.", "string"),
     "nuclei_count": ("Nuclei", "All that were found.", "integer"),
     "malignant_count": ("Malignant nuclei", "All that were found, drawn or not.", "integer"),

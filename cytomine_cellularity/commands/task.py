@@ -22,7 +22,7 @@ from ..outputs.folder import NUCLEI, PREVIEW, OutputFolder
 from ..outputs.nuclei_file import read_centres, read_outlines
 from ..outputs.report import Cohort, report_page
 from ..server.annotations import flipped
-from ..server.app_engine import Value, as_one_shape, read_shape, within_crop, write_outputs
+from ..server.app_engine import Value, as_one_shape, fitted, read_shape, within_crop, write_outputs
 from ..server.properties import advice_properties
 from ..server.record import choose_nuclei, ready_to_send
 from ..slides.local import open_slide
@@ -103,7 +103,7 @@ class _OpenTaskImage(OpenImage):
         to_dissect = [outline.shape for outline in result.outlines if outline.kind == "dissect here"]
         advice = advice_properties(result)
         values: dict[str, Value] = {
-            "remarks": " ".join(filter(None, (result.scores.remark, shown, self.scope))),
+            "remarks": fitted(f"{result.scores.remark} {shown}", ending=self.scope),
             "model_name": result.model,
             "advice": advice["cellularity_advice"] or "None.",
             "dna": advice["cellularity_dna"] or "Not estimated.",
@@ -120,6 +120,7 @@ def _score_values(scores: Scores) -> dict[str, Value]:
     shares = {name: getattr(scores, name) for name in ("purity", "purity_low", "purity_high", "cellularity")}
     return {f"{name}_percent": share and round(100 * share, 1) for name, share in shares.items()} | {
         "verdict": scores.verdict,
+        "flags": ", ".join(scores.flags) or "none",
         "nuclei_count": scores.nuclei,
         "malignant_count": scores.malignant,
         "analysed_mm2": round(scores.analysed_mm2, 4),

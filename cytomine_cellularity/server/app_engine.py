@@ -1,5 +1,6 @@
 """The files that Cytomine's App Engine gives a task and takes from it. Its shapes count y from the bottom."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -45,6 +46,12 @@ def as_one_shape(polygons: Sequence[Geometry]) -> shapely.MultiLineString:
     return shapely.MultiLineString(list(shapely.get_rings(shapely.get_parts(polygons))))
 
 
+def fitted(text: str, ending: str = "") -> str:
+    """As much of `text` as an output holds beside all of `ending`. A cut shows."""
+    ending = ending and f" {ending}"
+    return (textwrap.shorten(text, LONGEST_TEXT - len(ending), placeholder=" …") + ending).strip()
+
+
 def write_outputs(values: Mapping[str, Value], folder: Path) -> None:
     """The engine fails a run over a missing or blank output, so an undefined number is NaN."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -53,6 +60,6 @@ def write_outputs(values: Mapping[str, Value], folder: Path) -> None:
         if isinstance(value, bytes):
             path.write_bytes(value)
         elif isinstance(value, float | int | str | None):
-            path.write_text("NaN" if value is None else str(value)[:LONGEST_TEXT], encoding="utf-8")
+            path.write_text("NaN" if value is None else fitted(str(value)), encoding="utf-8")
         else:
             path.write_text(shapely.to_geojson(value))

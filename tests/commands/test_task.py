@@ -8,10 +8,14 @@ import sys
 import zipfile
 
 import jsonschema
+import numpy as np
 import pytest
 import shapely
 import yaml
+from PIL import Image, ImageFilter
 
+from cytomine_cellularity.analysis.result import Scores
+from cytomine_cellularity.analysis.verdict import FLAG_TEXTS
 from cytomine_cellularity.cli.task import REPORT_VARIABLE
 from cytomine_cellularity.cli.task_descriptor import as_yaml, task_descriptor
 
@@ -108,6 +112,13 @@ def test_glass_has_no_purity_and_still_every_output(launch):
     assert math.isnan(values["purity_percent"])
     assert (values["verdict"], values["outlines"]) == ("not assessable", [])
     assert values["remarks"].startswith("No H&E-stained tissue")
+
+
+def test_remarks_that_do_not_fit_lose_no_flag_and_keep_the_pixel_size(launch, monkeypatch):
+    monkeypatch.setattr(Scores, "remark", " ".join(FLAG_TEXTS.values()))
+    values = launch(np.asarray(Image.fromarray(HE).filter(ImageFilter.GaussianBlur(4))), pixel_size=0.5, whole_png=True)
+    assert values["remarks"].endswith("… All tissue, at 0.5 µm a pixel (as given).")
+    assert values["flags"] != "none" and set(values["flags"].split(", ")) <= FLAG_TEXTS.keys()
 
 
 def test_a_bundles_own_model_is_used(launch, tmp_path, monkeypatch):
