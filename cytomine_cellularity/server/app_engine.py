@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import shapely
@@ -14,7 +15,7 @@ from ..slides.slide import Box
 LONGEST_TEXT = 255  # of a description or an output, in the engine's database
 _CROP_SLACK_PX = 2  # the image server rounds an annotation's box
 
-Value = float | int | str | bytes | Geometry | None
+Value: TypeAlias = float | int | str | bytes | Geometry | None
 
 
 def read_shape(path: Path) -> Geometry:
