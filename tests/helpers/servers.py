@@ -98,17 +98,19 @@ class _RealLab(Lab):
         project = {"name": name, "ontology": ontology["id"], "admins": [self.manager.user["id"]]}
         self.project = founder.post("project.json", project)["project"]
         stack.callback(self.manager.delete, f"project/{self.project['id']}.json")
-        stack.callback(self._undo_reviews)
+        stack.callback(self._empty_project)
         self.manager.post(f"project/{self.project['id']}/user/{self.member.user['id']}.json", {})
 
     def _drop_later(self, path):
         self._uploads.callback(self._founder.delete, path)
 
-    def _undo_reviews(self):
-        """A project cannot be deleted while it holds another person's review."""
+    def _empty_project(self):
+        """A project cannot be deleted while it holds another person's review, and with many nuclei that times out."""
         people = {person.user["id"]: person for person in self._keys}
         for item in self.manager.listing("annotation.json", project=self.project["id"], reviewed="true"):
             people[item["reviewUser"]].delete(f"annotation/{item['parentIdent']}/review.json")
+        for item in self.manager.listing("annotation.json", project=self.project["id"]):
+            self.manager.delete(f"annotation/{item['id']}.json")
 
     def _upload(self, path, query):
         """The image server lies outside /api, and wants the same form of signature as the core."""
