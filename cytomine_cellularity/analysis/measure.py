@@ -37,6 +37,16 @@ class _MeasuredTile:
     fields: FieldSums
 
 
+@dataclass(frozen=True)
+class Scanned:
+    """One tile's nuclei, and how far the scan has come. All is in slide pixels."""
+
+    nuclei: MeasuredNuclei
+    outlines: NDArray[np.float64]
+    searched: Geometry  # of the whole slide
+    complete_above_px: float  # every nucleus above this y was in an earlier tile
+
+
 def measure(
     slide: Slide,
     mpp: PixelSize,
@@ -45,6 +55,7 @@ def measure(
     parallelism: Parallelism,
     on_progress: Callable[[float], None] = lambda share: None,
     on_nuclei: Callable[[MeasuredNuclei, NDArray[np.float64], NDArray[np.float32]], None] = lambda *_: None,
+    on_tile: Callable[[Scanned], None] = lambda scanned: None,
 ) -> Measurement:
     """Find and classify the nuclei in the tissue that `regions` leave to analyse: all of it, if there are none.
 
@@ -53,7 +64,7 @@ def measure(
 
     The nuclei's outlines are too large to keep, so `on_nuclei` gets each tile's nuclei with their outlines as
     (nucleus, vertex, xy) in slide pixels, and their probabilities as (nucleus, class). It is called on this thread, in
-    the order of the measurement's rows.
+    the order of the measurement's rows. So is `on_tile`, for work that need not wait for the whole slide.
     """
     scanner, slide_box = Scanner(slide, mpp, model.method, parallelism), slide.levels[0].box
     inputs, regions = inputs_of(model, mpp, regions), clip_regions(regions, slide_box)
@@ -68,6 +79,7 @@ def measure(
     with closing(outcomes):
         for tile, outcome in outcomes:
             on_nuclei(outcome.nuclei, outcome.outlines, outcome.probabilities)
+            on_tile(Scanned(outcome.nuclei, outcome.outlines, searched, tile.row_reach_px * grid.scale[1]))
             nuclei.append(outcome.nuclei)
             if outcome.cells.any():
                 cells[tile.core] = outcome.cells

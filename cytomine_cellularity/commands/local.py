@@ -13,6 +13,7 @@ from typing import Any
 import shapely
 
 from ..analysis.measured_error import MeasuredError, measured_errors
+from ..analysis.measurement import Measurement
 from ..analysis.result import Result
 from ..analysis.review import Review
 from ..analysis.reviewed import fair_positions
@@ -198,13 +199,16 @@ class _OpenFile(OpenImage):
 
     def up_to_date(self, run: str, draft: Path) -> Result | None:
         if self.earlier and self.measured and self.earlier.settings.get("run") == run:
-            return self.publish(self.earlier, draft)
+            return self._with_file(self.earlier)
         return None
 
     def fetch_measured(self, draft: Path) -> bool:
         return bool(self.measured) and copy_unchanged(self.measured, draft)
 
-    def publish(self, result: Result, draft: Path) -> Result:
+    def publish(self, result: Result, measurement: Measurement, draft: Path) -> Result:
+        return self._with_file(result)
+
+    def _with_file(self, result: Result) -> Result:
         return replace(result, settings=result.settings | {"file": self.file})
 
 

@@ -100,7 +100,7 @@ def predict_image(
             log.info("%s: scoring the stored nuclei again.", image.stem)
             measurement = Measurement.from_bytes((draft / MEASUREMENT).read_bytes())
         else:
-            with closing(NucleiWriter(draft / NUCLEI, model.labels)) as nuclei:
+            with closing(NucleiWriter(draft / NUCLEI, model.labels)) as nuclei, opened.measuring(run) as on_tile:
                 measurement = measure(
                     slide,
                     opened.mpp,
@@ -109,13 +109,14 @@ def predict_image(
                     parallelism,
                     lambda done: progress(_MEASURING_SHARE * done),
                     nuclei.add,
+                    on_tile,
                 )
             (draft / MEASUREMENT).write_bytes(measurement.to_bytes())
 
         result = score(measurement, regions, criteria, Calibration.of(model))
         result = replace(result, settings=result.settings | {"inputs": inputs, "run": run})
         write_pictures(result, measurement, regions, None if rescoring else slide, draft)
-        return opened.publish(result, draft)
+        return opened.publish(result, measurement, draft)
 
 
 @contextmanager

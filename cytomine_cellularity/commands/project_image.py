@@ -1,15 +1,20 @@
 """One image of a Cytomine project during `predict`: its regions and tiles come in; nuclei, scores and files go out."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import shapely
+from shapely import Geometry
 
+from ..analysis.measure import Scanned
 from ..analysis.measured_error import MeasuredError, with_measured_error
+from ..analysis.measurement import Measurement
 from ..analysis.result import Result
 from ..analysis.review import Review
 from ..analysis.reviewed import sample_of, with_review
@@ -18,11 +23,12 @@ from ..batch import failure_text
 from ..errors import CellularityError
 from ..inputs.regions import clip_regions, regions_digest
 from ..outputs.folder import HEATMAP, MEASURED, NUCLEI, SHEET
-from ..outputs.nuclei_file import read_centres, read_outlines
+from ..outputs.nuclei_file import read_outlines, stored_rings
 from ..outputs.review_file import REVIEW, review_bytes
 from ..parallel import concurrently, ordered_map
-from ..server.annotations import Annotation, ImageAnnotations
+from ..server.annotations import Annotation, ImageAnnotations, ListedOnce
 from ..server.connection import Connection, Json, ServerError, tolerating
+from ..server.head_start import HeadStart
 from ..server.history import History
 from ..server.labels import diagnosed_tumours, drawn_regions
 from ..server.layer import Layer
@@ -39,9 +45,10 @@ from ..server.properties import (
     score_properties,
     show_scores,
 )
-from ..server.record import SAMPLE, SUGGESTION, Prediction, Record, choose_nuclei, fitting_fields, ready_to_send
+from ..server.record import SAMPLE, SUGGESTION, Prediction, Record, ready_to_send
 from ..server.review import ANSWER_LABELS, Answers, sample_squares, sent_by_id, store
 from ..server.rights import needing_right
+from ..server.selection import EarlyFields, choose_nuclei, fitting_fields
 from ..server.slide import ServerSlide
 from ..server.terms import Terms
 from ..slides.slide import PixelSize, Slide
@@ -52,6 +59,7 @@ log = logging.getLogger(__name__)
 
 _PIXEL_SIZE_FIX = "Set its resolution in the image's details on Cytomine, or give it with --mpp."
 _REGION_THREADS = 3
+_REGION_ROLES = "roi", "in situ", "exclude", "checked", "malignant", "benign", "non-cancer"
 _FILES = HEATMAP, *MEASURED
 
 
@@ -65,7 +73,8 @@ def open_server_slide(
 ) -> tuple[Slide, PixelSize]:
     """The slide and its µm a pixel: `mpp`, else the image's resolution, else that of its `earlier` result."""
     slide = ServerSlide(connection, image)
-    return slide, pixel_size_of(slide, f"Image {image['id']}", mpp, earlier, _PIXEL_SIZE_FIX)
+    pixel_size = pixel_size_of(slide, f"Image {image['id']}", mpp, earlier, _PIXEL_SIZE_FIX)
+    return slide, pixel_size
 
 
 @dataclass(frozen=True)
@@ -91,9 +100,10 @@ class Publisher:
                 earlier = Result.from_json(record.finished["result"]) if record.finished else None
                 slide, mpp = open_server_slide(connection, image, self.mpp, earlier)
                 annotations = ImageAnnotations(connection, image)
-                drawn = drawn_regions(History(annotations, record, self.terms), self.terms)
+                listed = ListedOnce(annotations, [term for role in _REGION_ROLES for term in self.terms.ids[role]])
+                drawn = drawn_regions(History(listed, record, self.terms), self.terms)
                 regions, scored = [region for region, _ in drawn], [on for region, on in drawn if region.kind == "roi"]
-                regions += diagnosed_tumours(annotations, self.terms, {sent.id for sent in record.nuclei}, mpp)
+                regions += diagnosed_tumours(listed, self.terms, {sent.id for sent in record.nuclei}, mpp)
                 yield _OpenServerImage(
                     slide, mpp, regions, earlier, job=self, annotations=annotations, record=record, scored=scored
                 )
@@ -126,6 +136,7 @@ class _OpenServerImage(OpenImage):
             return None
         shown, _ = self._reviewed(self.earlier, draft)
         with ImageLock(record.image) as lock:
+            record = replace(record, image=lock.image)
             if record.is_latest():  # or else another job has just written to the image
                 is_news = _expect(record, _properties(shown, record.image, self.scored))
                 record.save()  # it has learned what people did since
@@ -141,27 +152,52 @@ class _OpenServerImage(OpenImage):
             return self._download(MEASURED, draft)
         return False
 
-    def publish(self, result: Result, draft: Path) -> Result:
+    @contextmanager
+    def measuring(self, run: str) -> Iterator[Callable[[Scanned], None]]:
+        """On an image that has no nuclei yet, each of the early fields is drawn as soon as it is complete.
+
+        Elsewhere the old nuclei stay until the new result is whole, and the cap leaves no room for both.
+        """
+        if self.record.finished or self.record.predictions:
+            yield lambda scanned: None
+            return
+        fields: EarlyFields | None = None
+        found: defaultdict[int, list[tuple[str, Geometry]]] = defaultdict(list)
+
+        def on_tile(scanned: Scanned) -> None:
+            nonlocal fields
+            fields = fields or self._early_fields(scanned.searched)
+            candidates = fields.count(scanned.nuclei.xy)
+            rows = np.flatnonzero(candidates >= 0)
+            for row, ring in zip(rows, stored_rings(scanned.outlines[rows]), strict=True):
+                found[candidates[row]].append((self.job.labels[scanned.nuclei.label[row]], shapely.Polygon(ring)))
+            for chosen in fields.newly_chosen(scanned.complete_above_px):
+                head_start.add(partial(self._nuclei, found.pop(chosen), self._with_cap(run)))
+
+        with closing(HeadStart(self.record.image, self.annotations, self.job.terms)) as head_start:
+            yield on_tile
+        self.record.predictions = head_start.sent  # so that none is taken for a person's answer
+
+    def publish(self, result: Result, measurement: Measurement, draft: Path) -> Result:
+        """The scores go first. The status says "ok" only once the annotations and files are there too."""
         domain, run = self.record.image, self._with_cap(result.settings["run"])
         if self.earlier and self.earlier.sample != result.sample:  # answers keep the sample that they were given to
             store(domain, self._review(self.earlier))
         shown, review = self._reviewed(result, draft)
         sample = sample_of(result, review, result.scores) if result.scores else None
-        wanted = self._predictions(result, sample, draft / NUCLEI, run)
+        wanted = self._predictions(result, measurement, sample, run, draft / NUCLEI)
         with ImageLock(domain) as lock:
-            record = Record.load(domain)  # again, since another job may have written meanwhile
+            record = Record.load(lock.image)  # again, since another job may have written meanwhile
             layer = Layer(History(self.annotations, record, self.job.terms), lock)
             record.finished = None
             try:
                 self._replace_scored_regions(record, lock)
                 _expect(record, _properties(shown, domain, self.scored))
                 if self.earlier:
-                    domain.detach_named(SHEET)
-                layer.publish(wanted, self.mpp[0])
-                _, *files = concurrently(
-                    partial(self._show, shown, record, lock),
-                    *(partial(_attach, domain, draft / name) for name in _FILES),
-                )
+                    lock.image.detach_named(SHEET)
+                layer.publish(wanted, self.mpp[0], first=partial(self._show, shown, record, lock))
+                lock.keep()
+                files = concurrently(*(partial(_attach, lock.image, draft / name) for name in _FILES))
             except BaseException:
                 with suppress(ServerError, LockLostError):
                     layer.save()
@@ -200,16 +236,27 @@ class _OpenServerImage(OpenImage):
                 (folder / name).write_bytes(read_file(self.job.connection, stored[name]))
         return True
 
-    def _predictions(self, result: Result, sample: Sample | None, table: Path, run: str) -> list[Prediction]:
+    @property
+    def _areas(self) -> list[Geometry]:
+        regions = clip_regions(self.regions, self.slide.levels[0].box)
+        return [region.shape for region in regions if region.bounds_analysis]
+
+    def _early_fields(self, searched: Geometry) -> EarlyFields:
+        """Several regions get none, since they are to take turns."""
+        return EarlyFields(searched, self.mpp[0], self.job.max_annotations if len(self._areas) <= 1 else 0)
+
+    def _predictions(
+        self, result: Result, measurement: Measurement, sample: Sample | None, run: str, table: Path
+    ) -> list[Prediction]:
         """The sample and nuclei within the cap, the proposed outlines and the suggested fields, with their terms."""
-        centres, terms, cap = read_centres(table), self.job.terms, self.job.max_annotations
+        centres, terms, cap = measurement.nuclei.xy, self.job.terms, self.job.max_annotations
         squares = sample_squares(sample, cap, result.settings["size_px"], self.mpp) if sample else []
         cap -= len(squares)
-        regions = clip_regions(self.regions, self.slide.levels[0].box)
-        areas = [region.shape for region in regions if region.bounds_analysis]
-        fields, in_fields = fitting_fields(centres, result.suggestions, cap)
-        labels, outlines = read_outlines(table, choose_nuclei(centres, areas, self.mpp[0], cap, in_fields))
-        ids = terms.for_labels(label for label in self.job.labels if label in labels)
+        early = self._early_fields(measurement.searched)
+        is_early = np.isin(early.count(centres), early.newly_chosen())
+        fields, first = fitting_fields(centres, result.suggestions, cap, is_early)
+        labels, outlines = read_outlines(table, choose_nuclei(centres, self._areas, self.mpp[0], cap, first))
+        nuclei = self._nuclei(list(zip(labels, outlines, strict=True)), run)
         # The viewer fills polygons, and several on top of each other would hide the tissue.
         proposed = [
             (outline.kind, outline.shape if outline.kind in CONTOURS else outline.shape.boundary)
@@ -217,13 +264,24 @@ class _OpenServerImage(OpenImage):
         ]
         proposed += [(SUGGESTION, field) for field in fields] + [(SAMPLE, square) for square in squares]
         try:
-            ids |= terms.for_labels(kind for kind, _ in proposed)
+            ids = terms.for_labels(kind for kind, _ in proposed)
             terms.for_labels(ANSWER_LABELS if squares else ())  # to answer with
         except CellularityError as error:
             log.warning("Some outlines are not drawn, or lack the terms to answer with. %s", error)
-            ids |= terms.for_labels(kind for kind, _ in proposed if terms.existing_for(kind))
-        drawn, user = [*zip(labels, outlines, strict=True), *proposed], self.job.connection.user
-        shapes = ready_to_send(np.array([shape for _, shape in drawn], object))
+            ids = terms.for_labels(kind for kind, _ in proposed if terms.existing_for(kind))
+        return nuclei + self._as_predictions(proposed, ids, run)
+
+    def _nuclei(self, drawn: Sequence[tuple[str, Geometry]], run: str) -> list[Prediction]:
+        """From their labels and outlines. It creates the terms that they lack."""
+        labels = {label for label, _ in drawn}
+        ids = self.job.terms.for_labels(label for label in self.job.labels if label in labels)
+        return self._as_predictions(drawn, ids, run)
+
+    def _as_predictions(
+        self, drawn: Sequence[tuple[str, Geometry]], ids: Mapping[str, int], run: str
+    ) -> list[Prediction]:
+        """Those whose label has a term in `ids`."""
+        shapes, user = ready_to_send(np.array([shape for _, shape in drawn], object)), self.job.connection.user
         return [
             Prediction(shape, label, ids[label], user["id"], bool(user["algo"]), run)
             for (label, _), shape in zip(drawn, shapes, strict=True)
@@ -262,7 +320,7 @@ def show_reviewed(image: Domain, shown: Result) -> None:
     """Bring the properties of the image and its regions to this result, if it is still the stored one."""
     try:
         with ImageLock(image) as lock:
-            record = Record.load(image)
+            record = Record.load(lock.image)
             if not record.finished or record.finished["result"]["settings"].get("run") != shown.settings.get("run"):
                 return
             values = {image.id: score_properties(shown.scores) | proposal_properties(shown)}
@@ -273,7 +331,7 @@ def show_reviewed(image: Domain, shown: Result) -> None:
             for key in behind:
                 lock.keep()
                 if key == image.id:
-                    image.detach_named(SHEET)
+                    lock.image.detach_named(SHEET)
                     show_scores(image, values[key], shown.model, record.shown)
                 else:
                     _show_on_region_by_id(image.connection, key, values[key], shown.model, record.shown)

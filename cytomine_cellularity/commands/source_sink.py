@@ -5,12 +5,14 @@ The sources are in `local`, `project` and `task`. `Sink` writes to a folder, and
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from ..analysis.measure import Scanned
 from ..analysis.measured_error import MeasuredError
+from ..analysis.measurement import Measurement
 from ..analysis.result import Result
 from ..analysis.scan import Parallelism
 from ..analysis.status import ImageStatus
@@ -46,7 +48,11 @@ class OpenImage:
         """Put the `MEASURED` files of the earlier result into `draft`. Returns whether they were all there."""
         return False
 
-    def publish(self, result: Result, draft: Path) -> Result:
+    def measuring(self, run: str) -> AbstractContextManager[Callable[[Scanned], None]]:
+        """Encloses the analysis of the tiles. It gives a function to call with each, which must not take long."""
+        return nullcontext(lambda scanned: None)
+
+    def publish(self, result: Result, measurement: Measurement, draft: Path) -> Result:
         """Store with the image what belongs there, from a new result and its files. Returns the result to keep."""
         return result
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from shapely import Geometry
 
 from ..analysis.measured_error import MeasuredError
+from ..analysis.measurement import Measurement
 from ..analysis.result import Result, Scores
 from ..analysis.scan import Parallelism
 from ..analysis.status import ImageStatus
@@ -24,7 +25,8 @@ from ..outputs.report import Cohort, report_page
 from ..server.annotations import flipped
 from ..server.app_engine import Value, as_one_shape, fitted, read_shape, within_crop, write_outputs
 from ..server.properties import advice_properties
-from ..server.record import choose_nuclei, ready_to_send
+from ..server.record import ready_to_send
+from ..server.selection import choose_nuclei
 from ..slides.local import open_slide
 from ..slides.slide import Box, checked_pixel_size
 from .source_sink import OpenImage, SourceImage
@@ -96,7 +98,7 @@ class _OpenTaskImage(OpenImage):
     task: TaskSource
     scope: str  # what is analysed, in a sentence
 
-    def publish(self, result: Result, draft: Path) -> Result:
+    def publish(self, result: Result, measurement: Measurement, draft: Path) -> Result:
         assert result.scores
         nuclei = _malignant_nuclei(draft / NUCLEI, self.mpp[0], self.task.max_annotations)
         shown = f"Only {len(nuclei):,} malignant nuclei are drawn." if len(nuclei) < result.scores.malignant else ""

@@ -44,6 +44,11 @@ _SCHEMA = pa.schema(
 )
 
 
+def stored_rings(outlines: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Outlines as (nucleus, vertex, xy), closed and rounded as in the file."""
+    return np.asarray(np.rint(np.hstack([outlines, outlines[:, :1]]) * _STEPS_PER_PX) / _STEPS_PER_PX)
+
+
 def nuclei_batch(
     centre: NDArray[np.float64],
     outline: NDArray[np.float64],
@@ -53,7 +58,7 @@ def nuclei_batch(
     first_id: int,
 ) -> pa.RecordBatch:
     """Made from buffers, since `pa.array` imports pandas: a third of a small picture's time."""
-    ring = np.rint(np.hstack([outline, outline[:, :1]]) * _STEPS_PER_PX) / _STEPS_PER_PX
+    ring = stored_rings(outline)
     # WKB, which GEOS would take five times as long to write: little-endian, a polygon, one ring, its points.
     wkb = np.zeros(len(ring), [("head", "u1", 13), ("ring", "<f8", ring.shape[1:])])
     wkb["head"], wkb["ring"] = tuple(struct.pack("<BIII", 1, 3, 1, ring.shape[1])), ring

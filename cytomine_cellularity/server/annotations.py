@@ -1,6 +1,7 @@
 """Reads and writes an image's annotations. Cytomine counts y from the bottom, and `flipped` turns it."""
 
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -170,3 +171,20 @@ class ImageAnnotations:
             )
             for item, shape in zip(items, shapes, strict=True)
         ]
+
+
+class ListedOnce(ImageAnnotations):
+    """Answers every `with_terms` for some of these `terms` from one listing, which it makes when first asked."""
+
+    def __init__(self, annotations: ImageAnnotations, terms: Sequence[int]) -> None:
+        vars(self).update(vars(annotations))
+        self._terms, self._listing = sorted(set(terms)), threading.Lock()
+        self._found: list[Annotation] | None = None
+
+    def with_terms(self, terms: Sequence[int]) -> list[Annotation]:
+        if not set(terms) <= set(self._terms):
+            return super().with_terms(terms)
+        with self._listing:
+            if self._found is None:
+                self._found = super().with_terms(self._terms)
+        return [found for found in self._found if found.terms.keys() & terms]

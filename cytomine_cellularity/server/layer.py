@@ -4,7 +4,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -38,12 +38,15 @@ class Layer:
         self._lock, self._user = lock, self._annotations.connection.user["id"]
         self._undeletable: set[int | None] = set()
         self._has_written = False
+        self._once_saved: Callable[[], None] | None = None
 
-    def publish(self, wanted: Sequence[Prediction], mpp: float) -> None:
+    def publish(self, wanted: Sequence[Prediction], mpp: float, first: Callable[[], None]) -> None:
         """Upload and delete until the server has `wanted`, except where a person's work takes the place.
 
-        It saves the record at least once. The caller saves it again, even on failure, for the ids that came back.
+        It calls `first` once the record is saved, before it touches an annotation. The caller saves the record again,
+        even on failure, for the ids that came back.
         """
+        self._once_saved = first
 
         def attempt() -> None:
             for _ in range(_MOST_ROUNDS):
@@ -56,18 +59,24 @@ class Layer:
                 if stale:  # first, since it may show that a place is taken by a person's work
                     self._retire(stale)
                 else:
-                    self._upload(missing)
+                    self.upload(missing)
             raise ServerError("The server does not end up with the nuclei that it says it added and deleted.")
 
-        self._annotations.connection.retrying(attempt)
-        if not self._has_written:
-            self.save()
+        try:
+            self._annotations.connection.retrying(attempt)
+            if not self._has_written:
+                self.save()
+        finally:
+            self._once_saved = None
         if self._undeletable:
             log.warning("%d outdated nuclei stay: this account may not delete them.", len(self._undeletable))
 
     def save(self) -> None:
         self._lock.keep()
         self._record.save()
+        if first := self._once_saved:
+            self._once_saved = None
+            first()
 
     def _plan(self, wanted: Sequence[Prediction], mpp: float) -> tuple[list[Prediction], list[Prediction]]:
         """The untouched predictions to delete, and the wanted ones to upload."""
@@ -131,8 +140,8 @@ class Layer:
 
         return self._annotations.connection.retrying(attempt)
 
-    def _upload(self, missing: list[Prediction]) -> None:
-        """Outlines go last, so that no suggested field is on the server before its nuclei."""
+    def upload(self, missing: list[Prediction]) -> None:
+        """Sent once, without a look. Outlines go last, so that no suggested field is there before its nuclei."""
         fresh = [replace(entry) for entry in missing]
         stages = [_chunks([entry for entry in fresh if entry.is_nucleus == is_nucleus]) for is_nucleus in (True, False)]
         self._record.predictions += fresh

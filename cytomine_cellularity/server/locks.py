@@ -10,7 +10,8 @@ import re
 import secrets
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Self
 
@@ -76,28 +77,78 @@ class _Claim:
         return [claim for claim in claims if claim not in self._own]
 
 
+class _HeldImage(Domain):
+    """No other job changes our files on it, so they are listed once, and after a failed upload each time again."""
+
+    def __init__(self, image: Domain) -> None:
+        super().__init__(image.connection, image.class_name, image.id)
+        self._files: dict[int, Json] | None = None
+        self._is_sure, self._changing = True, threading.Lock()
+
+    def _stored_files(self) -> list[Json]:
+        if not self._is_sure:
+            return super()._stored_files()
+        with self._changing:
+            if self._files is None:
+                self._files = {file["id"]: file for file in super()._stored_files()}
+            return [self._files[key] for key in sorted(self._files)]
+
+    def _upload(self, filename: str, content: bytes) -> int:
+        try:
+            file_id = super()._upload(filename, content)
+        except BaseException:
+            self._is_sure = False  # it may have arrived, or may yet
+            raise
+        with self._changing:
+            if self._files is not None:
+                self._files[file_id] = {"id": file_id, "filename": filename}
+        return file_id
+
+    def delete_file(self, file_id: int) -> None:
+        super().delete_file(file_id)
+        with self._changing:
+            (self._files or {}).pop(file_id, None)
+
+
 class ImageLock(_Claim):
-    """Held for a `with` block, which waits for its turn."""
+    """Held for one `with` block, which waits for its turn. Within it, reach the image's files through `image`."""
 
     def __init__(self, image: Domain) -> None:
         super().__init__(image, LOCK)
+        self.image: Domain = _HeldImage(image)
         self._lapse_s = sum(image.connection.patience.pauses_s)  # by then a job that cannot get through has given up
         self._renewed, self._renewing = 0.0, threading.Lock()
 
     def __enter__(self) -> Self:
-        while True:
-            self._renewed, rivals = time.monotonic(), self.claim()
-            # Only the server's clock is compared, since the jobs' machines may disagree.
-            silent_s = min((changed_ms(self._own[0]) - changed_ms(claim) for claim in rivals), default=math.inf) / 1000
-            if silent_s >= self._lapse_s:
-                self._holder.delete_properties(rivals)
-                return self
-            self.release()
+        while wait_s := self._take():
             log.info("Another job is writing to image %d, or was until a moment ago. Waiting.", self._holder.id)
-            deadline = time.monotonic() + self._lapse_s - silent_s
-            while rivals:  # the pauses are random, so that two jobs that withdrew at once do not collide again
+            deadline, is_held = time.monotonic() + wait_s, True
+            while is_held:  # the pauses are random, so that two jobs that withdrew at once do not collide again
                 time.sleep(random.uniform(0, self._lapse_s / 16))
-                rivals = self._rivals() if time.monotonic() < deadline else []
+                is_held = time.monotonic() < deadline and bool(self._rivals())
+        return self
+
+    @contextmanager
+    def if_free(self) -> Iterator[Self | None]:
+        """Does not wait, but gives None if another job holds the image."""
+        if self._take():
+            yield None
+            return
+        try:
+            yield self
+        finally:
+            self.__exit__()
+
+    def _take(self) -> float:
+        """0 if it is ours now, or else the seconds until the other's claim would lapse."""
+        self._renewed, rivals = time.monotonic(), self.claim()
+        # Only the server's clock is compared, since the jobs' machines may disagree.
+        silent_s = min((changed_ms(self._own[0]) - changed_ms(claim) for claim in rivals), default=math.inf) / 1000
+        if silent_s >= self._lapse_s:
+            self._holder.delete_properties(rivals)
+            return 0
+        self.release()
+        return self._lapse_s - silent_s
 
     def __exit__(self, *_: object) -> None:
         with suppress(ServerError):  # it will lapse

@@ -55,6 +55,7 @@ class Tile:
     core: Box
     window: Box  # the core and its halo
     searched: Geometry  # in and just around the core
+    row_reach_px: int  # no nucleus of this tile or a later one is centred above this y
 
 
 def plan_tiles(searched: Geometry, slide_box: Box, tile_px: int, halo_px: int, block_px: int = BLOCK_PX) -> list[Tile]:
@@ -77,7 +78,7 @@ def plan_tiles(searched: Geometry, slide_box: Box, tile_px: int, halo_px: int, b
                 or min((core := _blocks(piece, slide_box, block_px).within(square)).width, core.height) <= 0
             ):
                 continue
-            tiles.append(Tile(core, core.grown(halo_px), piece))
+            tiles.append(Tile(core, core.grown(halo_px), piece, top - _CENTRE_SLACK_PX))
     return tiles
 
 

@@ -7,7 +7,7 @@ import shapely
 from PIL import Image
 
 from cytomine_cellularity.model import load_model
-from cytomine_cellularity.server.record import choose_nuclei
+from cytomine_cellularity.server.selection import choose_nuclei
 from cytomine_cellularity.slides.local import ArraySlide
 from cytomine_cellularity.vocabulary import meaning_of
 

@@ -190,7 +190,7 @@ def test_rejected_nuclei_fail_the_image_even_under_http_200(project):
     project.server.fault = delete_the_term
     with pytest.raises(CellularityError, match=r"(refused \d+|not store all) of \d+ nuclei"):
         project.predict()
-    assert project.properties().keys() == {"cellularity_status"}
+    assert project.properties()["cellularity_status"].startswith("failed: The server")
 
 
 def test_a_tile_that_never_comes_fails_the_image(project):

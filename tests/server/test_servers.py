@@ -26,7 +26,7 @@ from cytomine_cellularity.server.terms import Terms
 from cytomine_cellularity.slides.slide import Box
 from cytomine_cellularity.web.app import ReviewServer
 
-from helpers import HE, predict, write_biased_model, write_tiff
+from helpers import HE, predict, tissue, write_biased_model, write_tiff
 from helpers.servers import SERVERS, throw_away_project
 
 RGB = HE[:160, :260]
@@ -64,6 +64,24 @@ def test_pixels_come_exact_and_from_the_top_left(lab, image):
     assert slide.mpp == (0.5, 0.5)
     assert np.array_equal(slide.read(0, box), RGB[box.slices])
     assert np.abs(slide.overview(130) - RGB.reshape(80, 2, 130, 2, 3).mean(axis=(1, 3))).mean() < 8
+
+
+def test_nuclei_go_up_while_tiles_are_read(lab, tmp_path, monkeypatch):
+    lab.add_terms(*NUCLEUS_TERMS)
+    image = lab.add_image(write_tiff(tmp_path / "tall.tif", tissue(416, 2048), downsamples=(1, 2), compression="zlib"))
+    read, early, deadline = ServerSlide.read, {}, time.monotonic() + 120
+
+    def read_the_last_tile_late(slide, level, box):
+        while box.top > 1600 and not early and time.monotonic() < deadline:
+            time.sleep(0.2)
+            early.update(lab.annotations(image))
+        return read(slide, level, box)
+
+    monkeypatch.setattr(ServerSlide, "read", read_the_last_tile_late)
+    lab.run(lab.manager, "predict", "--max-annotations", 1000, "--tile-size", 256)
+    drawn = nuclei_on(lab, image)
+    assert early and early.keys() < drawn.keys()
+    assert 700 < len({item["location"] for item in drawn.values()}) == len(drawn) <= 900
 
 
 def test_a_request_is_stored_in_order_and_as_sent_but_for_what_is_refused(lab, image):
