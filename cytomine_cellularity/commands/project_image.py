@@ -59,6 +59,8 @@ log = logging.getLogger(__name__)
 
 _PIXEL_SIZE_FIX = "Set its resolution in the image's details on Cytomine, or give it with --mpp."
 _REGION_THREADS = 3
+_SMALL_IMAGE_PX = 4096  # up to this, exact pixels cost a second or two
+_COARSEST_JPEG_MPP = 0.3  # nearer the model's scale, JPEG loses nuclei; see docs/servers.md
 _REGION_ROLES = "roi", "in situ", "exclude", "checked", "malignant", "benign", "non-cancer"
 _FILES = HEATMAP, *MEASURED
 
@@ -74,6 +76,8 @@ def open_server_slide(
     """The slide and its µm a pixel: `mpp`, else the image's resolution, else that of its `earlier` result."""
     slide = ServerSlide(connection, image)
     pixel_size = pixel_size_of(slide, f"Image {image['id']}", mpp, earlier, _PIXEL_SIZE_FIX)
+    if max(slide.levels[0].box) > _SMALL_IMAGE_PX and max(pixel_size) <= _COARSEST_JPEG_MPP:
+        slide.allow_jpeg()
     return slide, pixel_size
 
 

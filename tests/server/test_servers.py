@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from functools import partial
 
+import imagecodecs
 import numpy as np
 import pytest
 import requests
@@ -23,10 +24,10 @@ from cytomine_cellularity.server.locks import ImageLock, LockLostError
 from cytomine_cellularity.server.metadata import Domain, changed_ms, read_file
 from cytomine_cellularity.server.slide import ServerSlide
 from cytomine_cellularity.server.terms import Terms
-from cytomine_cellularity.slides.slide import Box
+from cytomine_cellularity.slides.slide import Box, resized
 from cytomine_cellularity.web.app import ReviewServer
 
-from helpers import HE, predict, tissue, write_biased_model, write_tiff
+from helpers import HE, predict, read_slide, tissue, write_biased_model, write_tiff
 from helpers.servers import SERVERS, throw_away_project
 
 RGB = HE[:160, :260]
@@ -64,6 +65,18 @@ def test_pixels_come_exact_and_from_the_top_left(lab, image):
     assert slide.mpp == (0.5, 0.5)
     assert np.array_equal(slide.read(0, box), RGB[box.slices])
     assert np.abs(slide.overview(130) - RGB.reshape(80, 2, 130, 2, 3).mean(axis=(1, 3))).mean() < 8
+
+
+@pytest.mark.parametrize("profile", [None, imagecodecs.cms_profile("adobergb")], ids=["sRGB", "with a profile"])
+def test_jpeg_tiles_come_from_the_right_place_and_in_the_right_colours(lab, tmp_path, caplog, profile):
+    rgb = resized(HE, 1000, 600)[:599, :999]
+    file = write_tiff(tmp_path / "fine.tif", rgb, 0.25, (1, 4), compression="zlib", iccprofile=profile)
+    slide, expected = ServerSlide(lab.member, lab.add_image(file)), resized(read_slide(file)[0][:598, :998], 499, 299)
+    slide.allow_jpeg()
+    for box in (Box(0, 0, 499, 299), Box(120, 30, 300, 280), Box(400, 250, 499, 299)):
+        error = slide.read(1, box) - expected[box.slices].astype(int)
+        assert 0 < np.abs(error).mean() < 4 and np.abs(error.mean(axis=(0, 1))).max() < 1
+    assert "fetched as PNG" not in caplog.text
 
 
 def test_nuclei_go_up_while_tiles_are_read(lab, tmp_path, monkeypatch):
