@@ -3,7 +3,6 @@
 usage: python benchmarks/server_rates.py IMAGE TERM, with the variables of the live tests (see docs/servers.md)
 """
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -12,10 +11,11 @@ from typing import Any
 
 import click
 import shapely
+from server_timing import manager_credentials
 
 from cytomine_cellularity.parallel import ordered_map
 from cytomine_cellularity.server.annotations import ImageAnnotations
-from cytomine_cellularity.server.connection import Connection, Credentials
+from cytomine_cellularity.server.connection import Connection
 
 NUCLEI, WINDOWS, WINDOW_PX = 200, 4, 1600
 
@@ -31,8 +31,7 @@ def timed(work: Callable[[Any], Any], items: Sequence[Any], threads: int) -> tup
 @click.argument("term", type=int)
 def main(image_id: int, term: int) -> None:
     """IMAGE is the id of a slide of at least 4,000 px a side in a project for trials, and TERM one of its terms."""
-    credentials = Credentials(os.environ["CELLULARITY_TEST_HOST"], *os.environ["CELLULARITY_TEST_MANAGER"].split(":"))
-    with closing(Connection(credentials)) as connection:
+    with closing(Connection(manager_credentials())) as connection:
         annotations = ImageAnnotations(connection, connection.get(f"imageinstance/{image_id}.json"))
         shapes = [(shapely.Point(10 + 10 * index, 10).buffer(4, 4), term) for index in range(NUCLEI)]
         for size, threads in ((10, 1), (25, 1), (25, 4), (50, 1), (100, 1), (200, 1)):
