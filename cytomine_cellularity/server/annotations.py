@@ -16,9 +16,9 @@ from .connection import Connection, Json, PassingError, ServerError, server_erro
 from .metadata import Domain
 
 PARTLY_STORED = 206
-_IMAGE_SEARCH = (
-    "This Cytomine can add or delete no annotation while its image-search service (cbir) is down. Ask an admin to "
-    "check that service."
+_UNSTATED_CAUSES = (
+    "This Cytomine answers so if a term was deleted meanwhile, or while its image-search service (cbir) is down. "
+    "If it happens again, ask an admin to check that service."
 )
 
 
@@ -143,12 +143,12 @@ class ImageAnnotations:
 
     @contextmanager
     def _naming_the_cause(self) -> Iterator[None]:
-        """The monorepo waits for its image-search service at each write, and gives no reason if that fails."""
+        """The monorepo gives no reason if a term is gone, or if the image search that each write waits for fails."""
         try:
             yield
         except PassingError as error:
             if error.status == 500 and self.connection.is_monorepo:
-                raise PassingError(f"{str(error).rstrip(': ')}. {_IMAGE_SEARCH}", error.status) from error
+                raise PassingError(f"{str(error).rstrip(': ')}. {_UNSTATED_CAUSES}", error.status) from error
             raise
 
     def _read(self, **filters: Any) -> list[Annotation]:

@@ -5,6 +5,7 @@ import gzip
 import itertools
 import json
 import random
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -188,9 +189,10 @@ def test_rejected_nuclei_fail_the_image_even_under_http_200(project):
             project.world.remove(project.world.get(project.terms["Tumour"], "Term"))
 
     project.server.fault = delete_the_term
-    with pytest.raises(CellularityError, match=r"(refused \d+|not store all) of \d+ nuclei"):
+    reason = "a term was deleted" if project.world.current else r"The server .*(refused \d+|store all) of \d+ nuclei"
+    with pytest.raises(CellularityError, match=reason):
         project.predict()
-    assert project.properties()["cellularity_status"].startswith("failed: The server")
+    assert re.match(f"failed: .*{reason}", project.properties()["cellularity_status"])
 
 
 def test_a_tile_that_never_comes_fails_the_image(project):
