@@ -21,7 +21,7 @@ from cytomine_cellularity.server.metadata import Domain, changed_ms
 
 
 @contextmanager
-def in_new_project(connection: Connection, image: Json) -> Iterator[Json]:
+def in_new_project(connection: Connection, image: Json, keep: bool) -> Iterator[Json]:
     """The same slide, as the only image of a new project."""
     name = f"cellularity-benchmark-{uuid.uuid4().hex[:8]}"
     with ExitStack() as stack:
@@ -32,6 +32,9 @@ def in_new_project(connection: Connection, image: Json) -> Iterator[Json]:
         yield connection.post("imageinstance.json", {"baseImage": image["baseImage"], "project": project})[
             "imageinstance"
         ]
+        if keep:
+            stack.pop_all()
+            return
         for annotation in connection.listing("annotation.json", project=project):  # far quicker than with the project
             connection.delete(f"annotation/{annotation['id']}.json")
 
@@ -65,8 +68,9 @@ def time_on_disk(file: Path, workers: int) -> str:
     "--earlier", type=click.Path(exists=True, resolve_path=True, path_type=Path), help="A release's source folder."
 )
 @click.option("--workers", default=1, show_default=True)
+@click.option("--keep", is_flag=True, help="Leave the projects on the server.")
 @PROCESS_OPTION
-def main(image_id: int, file: Path, earlier: Path | None, workers: int, processes: tuple[str, ...]) -> None:
+def main(image_id: int, file: Path, earlier: Path | None, workers: int, keep: bool, processes: tuple[str, ...]) -> None:
     """IMAGE is the id of an image on the server, and FILE the same slide on disk."""
     keys, walls_s = manager_credentials(), []
     os.environ |= {
@@ -78,11 +82,12 @@ def main(image_id: int, file: Path, earlier: Path | None, workers: int, processe
         original = connection.get(f"imageinstance/{image_id}.json")
         for title, source in (("Earlier", earlier), ("This", HERE.resolve().parent)):
             if source:
-                with chdir(source), in_new_project(connection, original) as image:  # `python -m` imports from there
+                with chdir(source), in_new_project(connection, original, keep) as image:  # `python -m` imports there
                     wall_s, line = time_job(connection, image, workers, processes)
                     click.echo(f"{title} release, on the server: {line}")
-                    click.echo(f"{title} release, on disk: {time_on_disk(file, workers)}")
                 walls_s.append(wall_s)
+    with chdir(HERE.resolve().parent):
+        click.echo(f"This release, on disk: {time_on_disk(file, workers)}")
     if earlier:
         click.echo(f"This release is {walls_s[0] / walls_s[1]:.2f} times as fast.")
 
