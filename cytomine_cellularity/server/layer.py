@@ -77,6 +77,7 @@ class Layer:
         if first := self._once_saved:
             self._once_saved = None
             first()
+            self.save()  # what it showed, or after a kill a value that a person typed over it would pass for ours
 
     def _plan(self, wanted: Sequence[Prediction], mpp: float) -> tuple[list[Prediction], list[Prediction]]:
         """The untouched predictions to delete, and the wanted ones to upload."""

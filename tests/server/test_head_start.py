@@ -143,6 +143,22 @@ def test_the_scores_come_before_the_annotations(spring):
     assert seen[0] == spring.properties() | {"cellularity_status": "running"}
 
 
+def test_a_score_that_is_typed_over_after_a_kill_during_the_upload_is_kept(spring):
+    def kill(method, path):
+        if (method, path) == ("POST", "/api/annotation.json") and spring.count("GET", "window"):
+            spring.server.fault = lambda *_: 401
+
+    spring.server.fault = kill
+    with pytest.raises(CellularityError):
+        spring.predict(max_annotations=20)
+    spring.server.fault = lambda *_: None
+    spring.world.all("Property", key="purity_percent")[0]["value"] = "55"
+    spring.predict(max_annotations=20)
+    assert {key: value for key, value in spring.properties().items() if "by_hand" in key} == {
+        "purity_percent.by_hand": "55"
+    }
+
+
 def test_early_fields_are_whole_and_spread_and_the_same_however_they_are_counted():
     xy, searched = np.random.default_rng(0).uniform(0, 8000, (60_000, 2)), shapely.box(0, 0, 8000, 6000)
     at_once, in_rows, chosen = EarlyFields(searched, 0.5, 1800), EarlyFields(searched, 0.5, 1800), []
