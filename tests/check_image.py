@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pytest
+import requests
 
 from cytomine_cellularity.cli import program
 
@@ -21,7 +22,7 @@ from helpers.task import TRIANGLE, assert_same, collect, provide
 from helpers.watch import ask, becomes
 
 ENGINE, IMAGE = os.environ.get("ENGINE", "docker"), os.environ.get("IMAGE", "cytomine-cellularity")
-CHECKED = {"predict", "train", "evaluate", "report", "models", "watch", "demo", "job", "task"}
+CHECKED = {"predict", "review", "train", "evaluate", "report", "models", "watch", "demo", "job", "task"}
 
 
 @pytest.fixture
@@ -98,16 +99,22 @@ def test_train_evaluate_and_report_on_files(work, tmp_path, method):
     run(work, "report", work / "out")
     assert summary(work / "out").nuclei["slide"] == predict(image, tmp_path / "again", "--model", model)[0].nuclei
     assert "image/svg+xml" in "".join(page.read_text() for page in (work / "judged").glob("*.html"))
-    assert "case 7" in (work / "out/report.html").read_text()
+    assert "data:image/" in (work / "out/report.html").read_text()
+    assert "case 7" in (work / "out/cases.csv").read_text()
 
 
-def test_review_takes_answers_and_has_its_page(work):
+def test_review_takes_answers_and_serves_its_page(work):
     run(work, "predict", write_tiff(work / "slide.tif", HE), "--out", work / "out")
     sample(work / "out", "slide")[:30].assign(image="slide", label="benign").to_csv(work / "answers.csv", index=False)
     run(work, "review", work / "out", "--answers", work / "answers.csv")
     assert summary(work / "out").verdict["slide"] == "inadequate"
-    code = "from cytomine_cellularity.web import app; print((app._STATIC / 'review.js').is_file())"
-    assert run(work, "-I", "-c", code, options=["--entrypoint=/app/bin/python"]).split() == ["True"]
+    with subprocess.Popen(command(work, "review", work / "out"), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = process.stdout.readline().split()[-1]
+            for path in ("", "review.js", "images/slide/review", "images/slide/tiles/0/0/0.jpg"):
+                assert requests.get(address + path, timeout=60).status_code == 200, path
+        finally:
+            process.terminate()
 
 
 def test_the_demo(work):
