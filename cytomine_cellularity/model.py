@@ -34,7 +34,6 @@ USUAL_LIMITS = {
     "exposure_slack": 0.0,  # how far the lamp, the amount of stain and sharpening are left out of `stain_distance`
 }
 _CELL_MARGIN_UM = 5.5  # Peikari's dilation of size 11, as the radius of a disc
-_ALWAYS_IN_DOUBT = 100.0  # a method that sees only nuclei cannot tell benign epithelium from cancer
 _ARRAY_FIELDS = ("classifier", "reference", "examples")
 _DESCRIPTION = ("format_version", "title", "validation", "origin", "former_digests")  # decides no output
 
@@ -129,8 +128,8 @@ def starting_model(method_name: str) -> Model:
     """What one of `METHODS` is before any user's label: the shipped model, or one that knows nothing."""
     if not (untrained := method_class(method_name).untrained()):
         return load_model()
-    count = len(untrained[0].feature_names)
-    return Model(*untrained, Reference.none(count), Examples.none(count), method_name, doubt=[0.0, _ALWAYS_IN_DOUBT])
+    count, doubt = len(untrained[0].feature_names), list(untrained[0].first_doubt)
+    return Model(*untrained, Reference.none(count), Examples.none(count), method_name, doubt=doubt)
 
 
 def parse_model(content: bytes, source: str) -> Model:

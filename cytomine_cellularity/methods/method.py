@@ -76,6 +76,8 @@ class Method(ABC):
     features_version: ClassVar[int]  # changes with anything that would give a stored classifier other features
     classifier_type: ClassVar[type[Classifier]]
     two_class: ClassVar[bool] = False  # it only tells cancer from the rest
+    # The `Model.doubt` of an untrained one. From nuclei alone, benign epithelium cannot be told from cancer.
+    first_doubt: ClassVar[tuple[float, float]] = 0.0, 100.0
     appearance_features: ClassVar[tuple[str, ...]]  # a nucleus's own stain and shape; suggested fields differ in them
     # By these two, tissue is told to be unfamiliar. A method that brings every slide to one stain has neither.
     # The stain is 12 optical densities: mean and SD inside the nucleus, then around it, each of red, green and blue.

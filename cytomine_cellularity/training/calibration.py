@@ -27,7 +27,9 @@ class ScoredArea:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class FittedLine:
+    """From counted to pathologists' scores of one kind, and how well it did."""
+
     areas: int
     line: list[float] | None = None  # slope and intercept for the new model
     held_out_by: str = ""  # "" if there were too few areas to try
@@ -37,7 +39,7 @@ class Calibration:
     new_error: float | None = None
 
 
-def calibrate(areas: Sequence[ScoredArea], old_line: list[float] | None, patients: Patients) -> Calibration:
+def calibrate(areas: Sequence[ScoredArea], old_line: list[float] | None, patients: Patients) -> FittedLine:
     """Of no line, the old model's line and a new one, picks the closest to the scores. Too few scores keep the old.
 
     A line that comes from these very scores is judged on each fold after a fit to the others.
@@ -45,7 +47,7 @@ def calibrate(areas: Sequence[ScoredArea], old_line: list[float] | None, patient
     image, xy_um = np.array([area.image for area in areas]), np.array([area.xy_um for area in areas])
     folds = make_folds(image, xy_um, patients)
     if len(areas) < FEWEST_SCORED or folds.count < 2:
-        return Calibration(len(areas), old_line)
+        return FittedLine(len(areas), old_line)
     fold_of_area = folds.of(image, xy_um)
     score, old_raw, new_raw = np.array([(area.score, area.old_raw, area.new_raw) for area in areas]).T
 
@@ -64,7 +66,7 @@ def calibrate(areas: Sequence[ScoredArea], old_line: list[float] | None, patient
         old_error = error(old_raw, [old_line] * len(areas))
         choices.append((error(new_raw, [old_line] * len(areas)), old_line))
     new_error, line = min(choices, key=lambda choice: choice[0])
-    return Calibration(len(areas), line, folds.by, old_error, raw_error, new_error if line else raw_error)
+    return FittedLine(len(areas), line, folds.by, old_error, raw_error, new_error if line else raw_error)
 
 
 def fit_purity_bias(patients: NDArray[np.float64]) -> tuple[list[float] | None, float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..classes import MALIGNANT
 from ..methods.method import MethodReport
 from ..model import Model
-from .calibration import Calibration
+from .calibration import FittedLine
 from .labelling import Dispute, Pair
 from .validation import ALL, COMPLETE, REFERENCE, REGIONS, TUMOUR, TUMOUR_FREE, LoneValidation, Validation
 
@@ -30,7 +30,7 @@ IMAGES_FAILED = Check(False, "Some images failed, so it has not learned all that
 
 
 def checks_of(
-    old: Model, new: Model, validation: Validation | None, calibrations: Mapping[str, Calibration]
+    old: Model, new: Model, validation: Validation | None, calibrations: Mapping[str, FittedLine]
 ) -> list[Check]:
     """All must pass for `new` to replace `old`. `validation` is None if they have one classifier, or other methods."""
     if new.method.name != old.method.name:
@@ -130,7 +130,7 @@ class Training:
     validation: Validation | None
     alone: LoneValidation | None  # in its place, if the method is not the old model's
     method_report: MethodReport
-    calibrations: dict[str, Calibration]
+    calibrations: dict[str, FittedLine]
     pairs: list[Pair]
     disputes: list[Dispute]
     notes: list[str]  # what was left out, and why

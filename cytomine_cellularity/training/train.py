@@ -11,9 +11,9 @@ import shapely
 from threadpoolctl import threadpool_limits
 
 from .. import __version__
-from ..analysis import score
 from ..analysis.measure import measure
 from ..analysis.scan import Parallelism
+from ..analysis.score import Calibration, score
 from ..analysis.verdict import USUAL_CRITERIA
 from ..batch import Batch, Progress
 from ..classes import FALSE_NUCLEUS
@@ -23,7 +23,7 @@ from ..inputs.ratings import KINDS, Ratings, area_name, ratings_by_image
 from ..inputs.regions import needed_for
 from ..methods.examples import Examples, Patients, label_counts
 from ..model import Model, starting_model
-from .calibration import FEWEST_SCORED, Calibration, ScoredArea, calibrate
+from .calibration import FEWEST_SCORED, FittedLine, ScoredArea, calibrate
 from .doubt import SHIPPED_DOUBT, shipped_doubt
 from .label_image import label_image
 from .labelling import Labels, agreement
@@ -114,9 +114,7 @@ def _count(
     regions, areas, unused = needed_for(truth.regions, ratings), [], []
     with image.open() as (slide, mpp):
         results = [
-            score.score(
-                measure(slide, mpp, model, regions, parallelism), regions, USUAL_CRITERIA, score.Calibration.of(model)
-            )
+            score(measure(slide, mpp, model, regions, parallelism), regions, USUAL_CRITERIA, Calibration.of(model))
             for model in models
         ]
     centres_um = {region.name: tuple(shapely.get_coordinates(region.shape.centroid)[0] * mpp) for region in regions}
@@ -135,7 +133,7 @@ def _count(
 
 def _calibrated(
     model: Model, areas: Sequence[tuple[str, ScoredArea]], patients: Patients
-) -> tuple[Model, dict[str, Calibration]]:
+) -> tuple[Model, dict[str, FittedLine]]:
     """A kind of score that no area has keeps the model's line."""
     calibrations = {
         kind: calibrate(own, model.calibration.get(kind), patients)
@@ -182,7 +180,7 @@ def _doubt_notes(model: Model) -> Iterator[str]:
         yield "It needs more evidence than the shipped model to rule cancer out. More malignant regions may help."
 
 
-def _calibration_notes(calibrations: Mapping[str, Calibration], old: Model, new: Model) -> list[str]:
+def _calibration_notes(calibrations: Mapping[str, FittedLine], old: Model, new: Model) -> list[str]:
     notes = []
     for kind, fit in calibrations.items():
         if not fit.held_out_by:

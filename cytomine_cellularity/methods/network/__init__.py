@@ -43,7 +43,7 @@ class Network(Method):
     def block_px(self) -> int:
         return tissue.WIDEST_SPACING_PX if self.tissue_network else BLOCK_PX
 
-    @property
+    @cached_property
     def tissue_features(self) -> tuple[str, ...]:
         """Their names. They are 0 for a nucleus that is plainly not epithelial."""
         return tissue.feature_names(self.sessions[2]) if self.tissue_network else ()
