@@ -56,7 +56,8 @@ class Model:
     patient_error: float = UNMEASURED_ERROR  # the standard deviation of purity's error over held-out patients
     doubt: list[float] = field(default_factory=lambda: [0.0, 0.0])  # between these log odds of malignant, it is unsure
     nest_gap_um: float = 0.0  # narrower gaps between malignant cells count as tumour
-    # Two rows of weights, from a nucleus's features and a 1 to how far it looks too small, and too large.
+    # From a nucleus's features to the log odds that it looks too small, and too large. A row is a rectified unit:
+    # its weights, its bias, and its part in those two.
     # Format 2 has one flat list, which gives log2 of the zoom.
     scale_probe: list[Any] = field(default_factory=list)
     limits: dict[str, float] = field(default_factory=USUAL_LIMITS.copy)

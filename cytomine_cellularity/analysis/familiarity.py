@@ -54,8 +54,10 @@ class QualityCheck:
         self, features: NDArray[np.float32], area_um2: NDArray[np.float64], sharpness: NDArray[np.float32]
     ) -> NDArray[np.float16]:
         """A row a nucleus: log sharpness, how far it looks too small and too large, and any columns of `familiar`."""
-        if self.scale_probe.size:
-            size = features @ self.scale_probe.T[:-1] + self.scale_probe.T[-1]
+        if (probe := self.scale_probe.T).ndim == 2:
+            size = 0.5 + np.tanh(np.maximum(features @ probe[:-3] + probe[-3], 0) @ probe[-2:].T / 2) / 2
+        elif probe.size:
+            size = features @ probe[:-1] + probe[-1]
         else:  # area alone, which takes more large cancer cells for a wrong scale
             size = np.log(area_um2.clip(1e-3) / _USUAL_AREA_UM2) / np.log(4)
         columns = [np.log(sharpness.clip(1e-3)), size if size.ndim == 2 else np.column_stack([-size, size])]

@@ -32,7 +32,7 @@ _RECIPES = {
     "nuclei": Recipe(steps=14000, seed=0, fields=8, rate=6e-3),
     "nuclei-plain": Recipe(steps=6000, seed=1, fields=8, rate=3e-3),
     "nuclei-all-patients": Recipe(steps=2000, seed=2, fields=8, rate=1.5e-3),
-    "tissue": Recipe(steps=2500, seed=0, fields=24, rate=1e-3, muon=False),
+    "tissue": Recipe(steps=2500, seed=0, fields=48, rate=1.5e-3),
 }
 _WINDOWS_FOR_EXPORT = 1024
 
@@ -58,7 +58,6 @@ def main(data: tuple[Path, ...], out: Path, checkpoints: Path, steps: int | None
 
     fields = [field for name in _SETS for field in _fields_of(name, data, checkpoints)]
     others = [field for field in fields if not field.set_aside]
-    tissue = _train_tissue(others, recipes["tissue"], checkpoints / "tissue.pt")
     torch.manual_seed(recipes["nuclei"].seed)
     network = NucleusNetwork()
 
@@ -73,6 +72,7 @@ def main(data: tuple[Path, ...], out: Path, checkpoints: Path, steps: int | None
 
     train_nuclei("nuclei", others, plain_views=0)
     train_nuclei("nuclei-plain", others, plain_views=1)
+    tissue = _train_tissue(others, recipes["tissue"], checkpoints / "tissue.pt")
     set_aside = [field for field in fields if field.set_aside and field.dataset in NUCLEUS_SETS]
     checked = validated(bare_model(network, tissue, others), set_aside)
 
@@ -106,7 +106,7 @@ def _train_tissue(fields: Sequence[Field], recipe: Recipe, checkpoint: Path) -> 
     """Train the tissue network from ImageNet's weights, and return it as ONNX."""
     torch.manual_seed(recipe.seed)
     network, fields = TissueNetwork(), list(map(tissue_network.with_ducts_apart, fields))
-    network.load_state_dict(load_file(hf_hub_download(tissue_network.IMAGENET_WEIGHTS, "model.safetensors")), False)
+    network.start_from(load_file(hf_hub_download(tissue_network.IMAGENET_WEIGHTS, "model.safetensors")))
     batches = Batches(fields, tissue_network.SHARES, tissue_network.draw_windows, recipe)
     network = fit(network, batches, tissue_network.tissue_losses, checkpoint)
     examples = replace(batches, recipe=replace(recipe, fields=_WINDOWS_FOR_EXPORT))[0]

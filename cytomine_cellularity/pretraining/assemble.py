@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
-from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
 
 from ..classes import BENIGN, CLASSES, MALIGNANT
 from ..methods.examples import Examples, Reference
 from ..methods.method import MPP
 from ..methods.network import Network
 from ..methods.network.classifier import LinearClassifier
+from ..methods.network.features import SIZE
 from ..methods.network.tissue import MALIGNANCY
 from ..model import USUAL_LIMITS, Model
 from ..slides.slide import Rgb, resized
@@ -26,15 +27,19 @@ from .validation import LOWEST_THRESHOLD, Found, found_in, nuclei_of
 
 # Chosen on bach's `tune` rows and the set-aside patients; docs/model-card.md says how.
 _MALIGNANCY_OFFSET, _DOUBT = -1.0, [-1.5, 1.5]
+# The tissue network is taught to ignore scale, yet large nuclei are a sign of cancer in every lab.
+_LOG_ODDS_A_LOG_RADIUS, _USUAL_LOG_RADIUS_PX = 3.0, 2.0
 _NEST_GAP_UM = 16.0
 _RANGE_FIELDS = 32
 # Where the networks' counts begin to move; docs/scores.md has the figures.
-LIMITS = USUAL_LIMITS | {"sharpness": 0.24, "blurred": 0.18, "small_nuclei": 3.9, "large_nuclei": 2.5}
+LIMITS = USUAL_LIMITS | {"sharpness": 0.24, "blurred": 0.18, "small_nuclei": 0.78, "large_nuclei": 0.89}
 LIMITS |= {"stain_distance": 1.35, "exposure_slack": 1.0}
 # Without other organs, the small crowded nuclei of lymph nodes and gut would pass for a wrong pixel size.
-_PROBE_SHARES = {"nucls": 0.2, "brca_m2c": 0.35, "atlas benign": 0.3, "atlas malignant": 0.15}
-_PROBE_ZOOMS, _PROBE_FIELDS, _PROBE_SIDE_PX, _FEWEST_TO_PROBE = (0.5, 1, 2), 800, 256, 8
-_LARGE_AGAINST_SMALL = 0.3  # large cancer nuclei are still plain at half their size, so there size itself must tell
+_PROBE_SHARES = {"nucls": 0.2, "brca_m2c": 0.3, "tnbc": 0.05, "brecahad malignant": 0.08, "ucsb malignant": 0.03}
+_PROBE_SHARES |= {"ucsb benign": 0.02, "atlas benign": 0.18, "atlas malignant": 0.14}
+_PROBE_ZOOMS, _PROBE_FIELDS, _PROBE_SIDE_PX = (0.5, 1, 2), 1500, 256
+_FEWEST_TO_PROBE, _PROBED_NUCLEI, _PROBE_UNITS = 8, 20, 32
+_SUSPICION = 1.0, 2.0  # added to the log odds of too small and too large, so that only a plainly right size vouches
 _REFERENCE_SETS = ("nucls", "brca_m2c", "ucsb")
 _REFERENCE_FIELDS = 4  # a patient
 _REFERENCE_SIZES = {False: 6000, True: 3000}  # from the other patients, and from the set-aside ones
@@ -49,7 +54,8 @@ def bare_model(trained: NucleusNetwork, tissue_network: bytes, fields: Sequence[
     count, columns = len(network.feature_names), [0, 0, 1, 2]  # epithelium stands for both of its classes
     weights, malignancy = np.zeros((count, len(CLASSES)), np.float32), np.zeros(count + 1, np.float32)
     weights[: trained.classes.in_features] = trained.classes.weight.detach().numpy().T[:, columns]
-    malignancy[[*network.columns([MALIGNANCY]), -1]] = 1, _MALIGNANCY_OFFSET
+    malignancy[network.columns([MALIGNANCY, SIZE])] = 1, _LOG_ODDS_A_LOG_RADIUS
+    malignancy[-1] = _MALIGNANCY_OFFSET - _LOG_ODDS_A_LOG_RADIUS * _USUAL_LOG_RADIUS_PX
     classifier = LinearClassifier(weights, trained.classes.bias.detach().numpy()[columns], malignancy=malignancy)
     empty = Reference.none(count), Examples.none(count)
     return Model(network, classifier, *empty, "network", doubt=_DOUBT, nest_gap_um=_NEST_GAP_UM)
@@ -91,27 +97,28 @@ def _reference(found: Sequence[Found], rng: np.random.Generator) -> Reference:
 
 
 def _scale_probe(model: Model, fields: Sequence[Field]) -> list[list[float]]:
-    """Two rows of weights and an offset, which tell from an image's mean features that it is at half or twice its size.
+    """A small network that judges each nucleus alone, so that a few lymphocytes can vouch for a large-celled cancer.
 
-    One line could not do it: the network is less sure of its nuclei on both sides. The tissue's features get no weight.
+    See `Model.scale_probe`. The tissue's features get no weight.
     """
     network = replace(model.method, tissue_network=b"", halo_px=BLOCK_PX)  # type: ignore[call-arg]
-    rng, found, zooms = np.random.default_rng(0), [], []
+    rng, found, kinds = np.random.default_rng(0), [], []
     for pick in rng.choice(len(fields), _PROBE_FIELDS, p=sampling_odds(fields, _PROBE_SHARES)):
-        for zoom in _PROBE_ZOOMS:
-            features = nuclei_of(network, _zoomed(fields[pick], zoom, rng)).features
-            if len(features) >= _FEWEST_TO_PROBE:
-                found.append(features)
-                zooms.append(zoom)
-    centre, spread = np.vstack(found).mean(axis=0), np.vstack(found).std(axis=0) + 1e-3
-    means = [(features.mean(axis=0) - centre) / spread for features in found]
-    probe = np.zeros((2, len(model.method.feature_names) + 1))
-    for row, wrong in zip(probe, (min(_PROBE_ZOOMS), max(_PROBE_ZOOMS)), strict=True):
-        line = LogisticRegression(class_weight="balanced", max_iter=1000).fit(means, np.equal(zooms, wrong))
-        row[model.method.columns(network.feature_names)] = weights = line.coef_[0] / spread
-        row[-1] = line.intercept_[0] - weights @ centre
-    probe[0] -= _LARGE_AGAINST_SMALL * probe[1]
-    return list(probe.round(6).tolist())
+        for kind, zoom in enumerate(_PROBE_ZOOMS):
+            if len(features := nuclei_of(network, _zoomed(fields[pick], zoom, rng)).features) >= _FEWEST_TO_PROBE:
+                found.append(rng.choice(features, _PROBED_NUCLEI))
+                kinds += [kind] * _PROBED_NUCLEI
+    features = np.vstack(found)
+    centre, spread = features.mean(axis=0), features.std(axis=0) + 1e-3
+    fitted = MLPClassifier((_PROBE_UNITS,), alpha=0.01, early_stopping=True, random_state=0)
+    fitted.fit((features - centre) / spread, kinds)
+    (inward, outward), (inner_bias, outer_bias) = fitted.coefs_, fitted.intercepts_
+    probe = np.zeros((_PROBE_UNITS + 1, len(model.method.feature_names) + 3))
+    probe[:-1, model.method.columns(network.feature_names)] = weights = inward.T / spread
+    probe[:, -3] = *(inner_bias - weights @ centre), 1  # the last unit is always 1, and carries the biases
+    probe[:, -2:] = np.vstack([outward, outer_bias]) @ [[1, 0], [-1, -1], [0, 1]]
+    probe[-1, -2:] += _SUSPICION
+    return list(probe.round(5).tolist())
 
 
 def _zoomed(field: Field, zoom: float, rng: np.random.Generator) -> Rgb:

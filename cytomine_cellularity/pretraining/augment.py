@@ -1,5 +1,6 @@
 """Random views of a field: turned, flipped, rescaled, restained and refocused."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,12 @@ class View:
     def positions(self, field_xy: NDArray[np.float64]) -> NDArray[np.float32]:
         matrix = self.to_field
         return np.asarray((field_xy - matrix[:, 2]) @ matrix[:, :2] / self.zoom**2, np.float32)
+
+    def shows(self, box: Iterable[float], steps: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """Which of the view's points, at these `steps` across and down, lie in a box of the field."""
+        x, y = (across * steps + down * steps[:, None] + at for across, down, at in self.to_field)
+        left, top, right, bottom = box
+        return np.asarray((x >= left) & (x < right) & (y >= top) & (y < bottom))
 
     def pixels(self, rgb: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Beyond its edges the field is mirrored, as a slide is."""

@@ -59,13 +59,11 @@ def _crop(field: Field, view: View, place: int, index: int, rng: np.random.Gener
         rgb, ink = _inked(rgb, rng)
         reach[ink[*xy.astype(int).clip(0, CROP_PX - 1).T[::-1]]] = np.inf
     inside = np.flatnonzero(reach < CROP_PX / 2 - 1)
-    x, y = (across * _CELL_CENTRES + down * _CELL_CENTRES[:, None] + at for across, down, at in view.to_field)
-    left, top, right, bottom = field.labelled_box
     rays = (view.turn + view.flip * np.arange(RAYS) * (FINE_RAYS // RAYS)) % FINE_RAYS
     return Crops(
         rgb=rgb[None],
         centre_map=_centre_map(xy[reach < CROP_PX / 2 + 3 * _CENTRE_SIGMA_PX])[None],
-        labelled=((x >= left) & (x < right) & (y >= top) & (y < bottom))[None],
+        labelled=view.shows(field.labelled_box, _CELL_CENTRES)[None],
         crop=np.full(len(inside), index),
         identity=place * _MOST_NUCLEI + inside,
         xy=xy[inside],

@@ -20,7 +20,7 @@ def nucleus_losses(network: NucleusNetwork, crops: Mapping[str, Tensor]) -> dict
     jitter = torch.randn_like(crops["xy"]) * _JITTER_PX
     shift, log_radii, scores = network.at(maps, crops["crop"], crops["xy"] + jitter)
     return {
-        "centres": 10 * _mean(centre_error, crops["labelled"]),
+        "centres": 13 * _mean(centre_error, crops["labelled"]),
         "radii": 3 * _mean((log_radii - crops["radii"].log()).abs().mean(1), crops["radii_weight"]),
         "shift": 0.3 * _mean((shift + jitter).abs().mean(1), crops["radii_weight"]),
         "classes": _class_loss(scores, crops["allowed"], crops["crop"]),

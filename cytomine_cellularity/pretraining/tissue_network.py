@@ -12,15 +12,16 @@ from torch.nn import functional
 from ..classes import BENIGN, MALIGNANT
 from ..columns import Columns
 from ..methods.method import MPP
-from ..methods.network.tissue import INPUT_PX, WINDOW_PX
+from ..methods.network.tissue import BLANK_LEVEL, INPUT_PX, WINDOW_PX
+from ..slides.slide import Box
 from .augment import View, from_another_lab
 from .fields import NO_CELL, Field, scaled
 
 IMAGENET_WEIGHTS = "timm/resnet18.a1_in1k"
 # A source that gave one diagnosis alone would teach its own look in place of cancer's.
 SHARES = {
-    "nucls": 0.10,
-    "nucls ducts": 0.07,
+    "nucls": 0.15,
+    "nucls ducts": 0.05,
     "brca_m2c": 0.14,
     "brecahad malignant": 0.03,
     "ucsb benign": 0.12,
@@ -38,8 +39,9 @@ SHARES = {
     "oral malignant": 0.03,
 }
 _MEAN_LEVEL, _LEVEL_SPREAD = 115.0, 58.0  # of ImageNet
-_MIRRORED_SHARE, _MIRRORED_SIDE_UM = 0.25, (60, 100)
+_CUT_SHARE, _CUT_SIDE_UM = 0.25, (55, 95)
 _INPUT_MPP = MPP * WINDOW_PX / INPUT_PX
+_PIXEL_CENTRES = np.arange(INPUT_PX, dtype=np.float32) + 0.5
 _RESTAINING = 1.3
 _PLAIN_EPITHELIUM, _FEWEST_IN_A_DUCT = 6, 8  # nuclei
 _LEAST_BENIGN_WEIGHT, _LEAST_MALIGNANT_WEIGHT = 0.3, 0.1
@@ -47,13 +49,13 @@ _SMOOTHING = 0.02
 
 
 class _Block(nn.Module):
-    """ResNet's basic block, with the names that the published weights use."""
+    """ResNet's basic block with half its inner channels, under the names that the published weights use."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        stride = outputs // inputs
-        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        stride, inner = outputs // inputs, outputs // 2
+        self.conv1, self.bn1 = nn.Conv2d(inputs, inner, 3, stride, 1, bias=False), nn.BatchNorm2d(inner)
+        self.conv2, self.bn2 = nn.Conv2d(inner, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
         narrowing = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
         self.downsample = nn.Sequential(*narrowing if stride > 1 else ())
 
@@ -63,7 +65,7 @@ class _Block(nn.Module):
 
 
 class TissueNetwork(nn.Module):
-    """ResNet-18 to its third stage. The stem and first stage keep the weights that they start with."""
+    """A thinned ResNet-18, to its third stage. The stem keeps the weights that it starts with."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,8 +74,23 @@ class TissueNetwork(nn.Module):
         self.layer2 = nn.Sequential(_Block(64, 128), _Block(128, 128))
         self.layer3 = nn.Sequential(_Block(128, 256), _Block(256, 256))
         self.head = nn.Linear(256, 2)
-        for part in (self.conv1, self.bn1, self.layer1):
+        for part in (self.conv1, self.bn1):
             part.requires_grad_(False)
+
+    def start_from(self, published: Mapping[str, Tensor]) -> None:
+        """Of each block's inner channels in ResNet-18's weights, it keeps those that add most to the block's output."""
+        weights = dict(published)
+        for name, block in self.named_modules():
+            if isinstance(block, _Block):
+                own = {key: weights[f"{name}.{key}"] for key in block.state_dict()}
+                outgoing = own["conv2.weight"].transpose(0, 1)
+                gain = (own["bn2.weight"] / own["bn2.running_var"].sqrt())[:, None, None]
+                effect = (own["bn1.bias"] + own["bn1.weight"].abs()).relu() * (outgoing * gain).flatten(1).norm(dim=1)
+                kept = effect.argsort(descending=True, stable=True)[: block.bn1.num_features]
+                inner = [key for key in own if key.startswith(("conv1", "bn1")) and own[key].ndim]
+                weights |= {f"{name}.{key}": own[key][kept] for key in inner}
+                weights[f"{name}.conv2.weight"] = own["conv2.weight"][:, kept]
+        self.load_state_dict(weights, strict=False)
 
     def stages(self, rgb: Tensor) -> list[Tensor]:
         """From (window, row, column, channel) levels of 0-255 to the mean features of each stage."""
@@ -105,8 +122,8 @@ def _window(field: Field, rng: np.random.Generator) -> Windows:
     corner, opposite = field.labelled_box.reshape(2, 2)
     room = np.maximum((opposite - corner) / 2 - 32 / field.mpp, 8 / field.mpp)
     centre = (corner + opposite) / 2 + rng.uniform(-1, 1, 2) * room
-    # nucls's fields are smaller than a window, so mirror images must not pass for a sign of cancer.
-    half_px = (rng.uniform(*_MIRRORED_SIDE_UM) / 2 if rng.random() < _MIRRORED_SHARE else 100) / field.mpp
+    # nucls's fields are smaller than a window, so a blank margin must not pass for a sign of cancer.
+    half_px = (rng.uniform(*_CUT_SIDE_UM) / 2 if rng.random() < _CUT_SHARE else 100) / field.mpp
     origin, end = (centre - half_px).clip(0).astype(int), (centre + half_px).astype(int)
     scale = 0.5 if field.mpp == MPP else 1.0  # turning alone would alias
     rgb = scaled(field.rgb[origin[1] : end[1], origin[0] : end[0]], scale)
@@ -116,7 +133,9 @@ def _window(field: Field, rng: np.random.Generator) -> Windows:
     else:
         reach = np.abs(view.positions((field.xy - origin) * scale) - INPUT_PX / 2).max(axis=1, initial=0)
         labels = _labels_of(field.allowed[reach < INPUT_PX / 2])
-    return Windows(from_another_lab(view.pixels(rgb), _RESTAINING, rng)[None], *np.array(labels, np.float32)[:, None])
+    seen = from_another_lab(view.pixels(rgb), _RESTAINING, rng)
+    seen[~view.shows(Box(0, 0, *rgb.shape[1::-1]), _PIXEL_CENTRES)] = BLANK_LEVEL
+    return Windows(seen[None], *np.array(labels, np.float32)[:, None])
 
 
 def _labels_of(allowed: NDArray[np.bool_]) -> tuple[float, float]:

@@ -22,7 +22,8 @@ def image(number, label, benign_share=0.0, log_odds=1.0):
     rng = np.random.default_rng([number, label == "malignant"])
     features = EPITHELIUM[rng.choice(len(EPITHELIUM), 60)].astype(np.float32)
     malignant = (np.arange(60) >= benign_share * 60) & (label == "malignant")
-    features[:, TISSUE[0]] = rng.normal(log_odds + malignant, 0.5) - MODEL.classifier.malignancy[-1]
+    weights, bias = MODEL.classifier.malignancy[:-1], MODEL.classifier.malignancy[-1]
+    features[:, TISSUE[0]] += rng.normal(log_odds + malignant, 0.5) - features @ weights - bias
     features[:, TISSUE[-16:-8]] += 1  # the lab's stain
     features[:, TISSUE[-8:]] += np.where(malignant, 0.7, -0.7)[:, None]
     allowed, flags = np.tile(np.array(CALLS) == label, (60, 1)), np.ones(60, bool)

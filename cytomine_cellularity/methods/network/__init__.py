@@ -111,7 +111,7 @@ class Network(Method):
         centre = peak + shift.clip(-_LONGEST_SHIFT_PX, _LONGEST_SHIFT_PX)
         centre = centre.clip(_EDGE_MARGIN_PX, slide_size - _EDGE_MARGIN_PX)
         radii = np.exp(log_radii).clip(*_RADIUS_RANGE_PX)
-        shape = log_radii.mean(axis=1), log_radii.std(axis=1)
+        shape = np.mean([answer[1].mean(axis=1) for answer in answers], axis=0), log_radii.std(axis=1)
         around = np.zeros((len(xy), len(self.tissue_features)), np.float32)
         if self.tissue_network and (rows := epithelial[0] > _PERHAPS_EPITHELIAL).any():
             around[rows] = tissue.tissue_features(self.sessions[2], rgb, window, slide_size, peak[rows])

@@ -12,6 +12,7 @@ from ...slides.slide import Box, Rgb, resized
 
 WINDOW_PX, INPUT_PX = 192, 80  # 96 µm, seen at 1.2 µm a pixel
 WIDEST_SPACING_PX = 256  # tiles must begin at multiples of this, so that their halo holds every window they need
+BLANK_LEVEL = 115  # fills a window beyond the image, since a nest and its mirror image would pass for a gland
 MALIGNANCY = "tissue malignancy"  # its log odds. The network's other outputs are for `train` to learn from.
 PATCH_PX2, _FIELD_PX2 = 640**2, 2048**2  # 0.1 and 1 mm²
 _CORNERS = np.array([[0, 0], [1, 0], [0, 1], [1, 1]])
@@ -35,7 +36,8 @@ def tissue_features(
     """A row for each position in `rgb`, which shows `window`. One in the halo counts as on the edge of the core."""
     spacing = _spacing_px(slide_size)
     core = window.grown(-WINDOW_PX // 2)
-    first, last = np.array(core[:2]), np.minimum(core[2:], np.ceil(slide_size).astype(int))
+    size = np.ceil(slide_size).astype(int)
+    first, last = np.array(core[:2]), np.minimum(core[2:], size)
     xy = xy.clip(first, last - 0.5)
     start = (xy // spacing).astype(int) * spacing
     side = np.minimum(start + spacing, last) - start  # the lattice ends at the slide's edge
@@ -43,13 +45,13 @@ def tissue_features(
     centres, which = np.unique(corners, return_inverse=True)
     centres = np.column_stack([centres.real, centres.imag]).astype(int)
     parity = -centres // spacing % 2
+    centres, on_slide = _inwards(centres, size), Box(0, 0, *size.tolist())
     epithelium = np.zeros(len(centres), np.float32)
     features = np.zeros((len(centres), len(feature_names(session))), np.float32)
 
     def look(rows: NDArray[np.intp]) -> None:
         for batch in (rows[at : at + _WINDOWS_AT_ONCE] for at in range(0, len(rows), _WINDOWS_AT_ONCE)):
-            boxes = [Box(*centre, *centre).grown(WINDOW_PX // 2).relative_to(window) for centre in centres[batch]]
-            views = [resized(rgb[box.slices], INPUT_PX, INPUT_PX) for box in boxes]
+            views = [_view(rgb, window, on_slide, centre) for centre in centres[batch].tolist()]
             # Neighbours are turned differently, so that their mean does not depend on how the slide lies.
             turned = np.array(list(map(np.rot90, views, parity[batch] @ [1, 2])), np.float32)
             epithelium[batch], features[batch] = session.run(None, {"rgb": turned})
@@ -66,6 +68,22 @@ def tissue_features(
     weight = used * nearness * (epithelium[which] + _LEAST_EPITHELIUM)
     weight /= weight.sum(axis=1, keepdims=True)
     return np.asarray((weight[:, None].astype(np.float32) @ features[which])[:, 0])
+
+
+def _inwards(centres: NDArray[np.int64], size: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A window at the slide's edge moves in to see more tissue, but not past where the last tile may begin."""
+    last_tile = (size - 1) // WIDEST_SPACING_PX * WIDEST_SPACING_PX
+    margin = np.minimum(WINDOW_PX // 2, size // 2)
+    return np.asarray(centres.clip(margin, np.maximum(size - margin, last_tile)))
+
+
+def _view(rgb: Rgb, window: Box, on_slide: Box, centre: list[int]) -> Rgb:
+    box = Box(*centre, *centre).grown(WINDOW_PX // 2)
+    seen, inside = rgb[box.relative_to(window).slices], box.within(on_slide)
+    if inside != box:
+        seen = np.full_like(seen, BLANK_LEVEL)
+        seen[inside.relative_to(box).slices] = rgb[inside.relative_to(window).slices]
+    return resized(seen, INPUT_PX, INPUT_PX)
 
 
 def _spacing_px(slide_size: NDArray[np.float64]) -> int:
