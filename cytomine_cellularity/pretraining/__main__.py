@@ -32,7 +32,7 @@ _RECIPES = {
     "nuclei": Recipe(steps=14000, seed=0, fields=8, rate=6e-3),
     "nuclei-plain": Recipe(steps=6000, seed=1, fields=8, rate=3e-3),
     "nuclei-all-patients": Recipe(steps=2000, seed=2, fields=8, rate=1.5e-3),
-    "tissue": Recipe(steps=2500, seed=0, fields=48, rate=1.5e-3),
+    "tissue": Recipe(steps=2500, seed=0, fields=32, rate=1e-3, muon=False),
 }
 _WINDOWS_FOR_EXPORT = 1024
 
@@ -106,7 +106,9 @@ def _train_tissue(fields: Sequence[Field], recipe: Recipe, checkpoint: Path) -> 
     """Train the tissue network from ImageNet's weights, and return it as ONNX."""
     torch.manual_seed(recipe.seed)
     network, fields = TissueNetwork(), list(map(tissue_network.with_ducts_apart, fields))
-    network.start_from(load_file(hf_hub_download(tissue_network.IMAGENET_WEIGHTS, "model.safetensors")))
+    network.load_state_dict(
+        load_file(hf_hub_download(tissue_network.IMAGENET_WEIGHTS, "model.safetensors")), strict=False
+    )
     batches = Batches(fields, tissue_network.SHARES, tissue_network.draw_windows, recipe)
     network = fit(network, batches, tissue_network.tissue_losses, checkpoint)
     examples = replace(batches, recipe=replace(recipe, fields=_WINDOWS_FOR_EXPORT))[0]

@@ -26,9 +26,9 @@ from .nucleus_network import HALO_PX, NucleusNetwork
 from .validation import LOWEST_THRESHOLD, Found, found_in, nuclei_of
 
 # Chosen on bach's `tune` rows and the set-aside patients; docs/model-card.md says how.
-_MALIGNANCY_OFFSET, _DOUBT = -1.0, [-1.5, 1.5]
+_MALIGNANCY_OFFSET, _DOUBT = -0.6, [-1.6, 2.0]
 # The tissue network is taught to ignore scale, yet large nuclei are a sign of cancer in every lab.
-_LOG_ODDS_A_LOG_RADIUS, _USUAL_LOG_RADIUS_PX = 3.0, 2.0
+_LOG_ODDS_A_LOG_RADIUS, _USUAL_LOG_RADIUS_PX = 2.0, 2.0
 _NEST_GAP_UM = 16.0
 _RANGE_FIELDS = 32
 # Where the networks' counts begin to move; docs/scores.md has the figures.

@@ -49,13 +49,13 @@ _SMOOTHING = 0.02
 
 
 class _Block(nn.Module):
-    """ResNet's basic block with half its inner channels, under the names that the published weights use."""
+    """ResNet's basic block, with the names that the published weights use."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        stride, inner = outputs // inputs, outputs // 2
-        self.conv1, self.bn1 = nn.Conv2d(inputs, inner, 3, stride, 1, bias=False), nn.BatchNorm2d(inner)
-        self.conv2, self.bn2 = nn.Conv2d(inner, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        stride = outputs // inputs
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
         narrowing = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
         self.downsample = nn.Sequential(*narrowing if stride > 1 else ())
 
@@ -65,7 +65,7 @@ class _Block(nn.Module):
 
 
 class TissueNetwork(nn.Module):
-    """A thinned ResNet-18, to its third stage. The stem keeps the weights that it starts with."""
+    """ResNet-18 to its third stage. The stem and first stage keep the weights that they start with."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,23 +74,8 @@ class TissueNetwork(nn.Module):
         self.layer2 = nn.Sequential(_Block(64, 128), _Block(128, 128))
         self.layer3 = nn.Sequential(_Block(128, 256), _Block(256, 256))
         self.head = nn.Linear(256, 2)
-        for part in (self.conv1, self.bn1):
+        for part in (self.conv1, self.bn1, self.layer1):
             part.requires_grad_(False)
-
-    def start_from(self, published: Mapping[str, Tensor]) -> None:
-        """Of each block's inner channels in ResNet-18's weights, it keeps those that add most to the block's output."""
-        weights = dict(published)
-        for name, block in self.named_modules():
-            if isinstance(block, _Block):
-                own = {key: weights[f"{name}.{key}"] for key in block.state_dict()}
-                outgoing = own["conv2.weight"].transpose(0, 1)
-                gain = (own["bn2.weight"] / own["bn2.running_var"].sqrt())[:, None, None]
-                effect = (own["bn1.bias"] + own["bn1.weight"].abs()).relu() * (outgoing * gain).flatten(1).norm(dim=1)
-                kept = effect.argsort(descending=True, stable=True)[: block.bn1.num_features]
-                inner = [key for key in own if key.startswith(("conv1", "bn1")) and own[key].ndim]
-                weights |= {f"{name}.{key}": own[key][kept] for key in inner}
-                weights[f"{name}.conv2.weight"] = own["conv2.weight"][:, kept]
-        self.load_state_dict(weights, strict=False)
 
     def stages(self, rgb: Tensor) -> list[Tensor]:
         """From (window, row, column, channel) levels of 0-255 to the mean features of each stage."""

@@ -110,19 +110,3 @@ def test_the_tissue_network_learns_a_diagnosis_and_its_export_keeps_it(torch, fi
     session = onnxruntime.InferenceSession(export_tissue_network(network, windows.rgb))
     _, features = session.run(None, {"rgb": windows.rgb.astype(np.float32)})
     assert ((features[:, 0] > 0) == windows.malignant).mean() > 0.9
-
-
-def test_thinning_keeps_the_channels_that_a_block_uses(torch):
-    from cytomine_cellularity.pretraining.tissue_network import TissueNetwork
-
-    torch.manual_seed(0)
-    thin, published = TissueNetwork().eval(), {}
-    for name, weight in thin.state_dict().items():
-        if name.startswith("layer") and weight.ndim and name.split(".")[2] in ("conv1", "bn1"):
-            weight = weight.repeat_interleave(2, 0)
-        elif ".conv2." in name:  # the first of each pair of inner channels reaches nothing
-            weight = torch.stack([0 * weight, weight], 2).flatten(1, 2)
-        published[name] = weight
-    (other := TissueNetwork().eval()).start_from(published)
-    rgb = torch.tensor(HE[None, :80, :80]).float()
-    assert torch.allclose(other(rgb), thin(rgb), atol=1e-5)

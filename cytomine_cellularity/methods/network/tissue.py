@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...slides.slide import Box, Rgb, resized
 
-WINDOW_PX, INPUT_PX = 192, 80  # 96 µm, seen at 1.2 µm a pixel
+WINDOW_PX, INPUT_PX = 192, 64  # 96 µm, seen at 1.5 µm a pixel
 WIDEST_SPACING_PX = 256  # tiles must begin at multiples of this, so that their halo holds every window they need
 BLANK_LEVEL = 115  # fills a window beyond the image, since a nest and its mirror image would pass for a gland
 MALIGNANCY = "tissue malignancy"  # its log odds. The network's other outputs are for `train` to learn from.
