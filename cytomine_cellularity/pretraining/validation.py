@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,7 +69,8 @@ def validated(model: Model, fields: Sequence[Field]) -> Model:
             sets[field.dataset].append(found_in(field, model, nuclei[nuclei.features[:, height] > threshold]))
         return sets
 
-    threshold = float(max(_THRESHOLDS, key=lambda at: sum(map(_detection_f1, by_set(at).values()))))
+    # Over all nuclei, or the one patient of tnbc would count as much as a whole set.
+    threshold = float(max(_THRESHOLDS, key=lambda at: _detection_f1(list(chain(*by_set(at).values())))))
     figures, epithelium = {}, []
     for name, found in by_set(threshold).items():
         figures[f"{name}.detection_f1"] = _detection_f1(found)
