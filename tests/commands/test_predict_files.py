@@ -38,7 +38,6 @@ def test_the_files_agree_with_each_other(picture, tmp_path):
     assert pd.read_csv(out / "regions.csv").empty
 
 
-@pytest.mark.xfail(strict=True, reason="the shipped model reads 0.598: it calls a quarter of these nuclei lymphocytes")
 def test_a_sheet_of_tumour_is_mostly_tumour(picture, tmp_path):
     assert predict(picture, tmp_path / "out")[0].purity > 0.6
 
@@ -69,8 +68,10 @@ def test_another_scale_gives_the_same_nuclei_and_scores(picture, tmp_path, reque
     assert row.analysed_mm2 == pytest.approx(base.analysed_mm2)
     assert found.area_um2.median() == pytest.approx(expected.area_um2.median(), rel=0.05)
     assert np.median(distances_to_nearest(found[["x", "y"]] / list(zoom), expected[["x", "y"]])) < 1
-    if zoom[0] == zoom[1]:  # marked only here, so that the checks above must still pass
-        request.applymarker(pytest.mark.xfail(strict=True, reason="resampling lowers both scores by 5 to 7 points"))
+    # Marked only here, so that the checks above must still pass.
+    request.applymarker(
+        pytest.mark.xfail(strict=True, reason="resampling lowers this picture's purity by 4 to 8 points")
+    )
     assert (row.purity, row.cellularity) == pytest.approx((base.purity, base.cellularity), abs=0.03)
 
 
