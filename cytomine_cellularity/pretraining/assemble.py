@@ -32,13 +32,13 @@ _LOG_ODDS_A_LOG_RADIUS, _USUAL_LOG_RADIUS_PX = 2.0, 2.0
 _NEST_GAP_UM = 16.0
 _RANGE_FIELDS = 32
 # Where the networks' counts begin to move; docs/scores.md has the figures.
-LIMITS = USUAL_LIMITS | {"sharpness": 0.24, "blurred": 0.18, "small_nuclei": 0.78, "large_nuclei": 0.82}
+LIMITS = USUAL_LIMITS | {"sharpness": 0.24, "blurred": 0.18, "small_nuclei": 0.74, "large_nuclei": 0.88}
 LIMITS |= {"stain_distance": 1.35, "exposure_slack": 1.0}
 # Without other organs, the small crowded nuclei of lymph nodes and gut would pass for a wrong pixel size.
 _PROBE_SHARES = {"nucls": 0.2, "brca_m2c": 0.3, "tnbc": 0.05, "brecahad malignant": 0.08, "ucsb malignant": 0.03}
 _PROBE_SHARES |= {"ucsb benign": 0.02, "atlas benign": 0.18, "atlas malignant": 0.14}
-_PROBE_ZOOMS, _PROBE_FIELDS, _PROBE_SIDE_PX = (0.5, 1, 2), 1500, 256
-_FEWEST_TO_PROBE, _PROBED_NUCLEI, _PROBE_UNITS = 8, 20, 32
+_PROBE_ZOOMS, _PROBE_FIELDS, _PROBE_SIDE_PX = (0.5, 1, 2), 2500, 256
+_FEWEST_TO_PROBE, _PROBED_NUCLEI, _PROBE_UNITS = 8, 20, 64
 _SUSPICION = 1.0, 2.0  # added to the log odds of too small and too large, so that only a plainly right size vouches
 _REFERENCE_SETS = ("nucls", "brca_m2c", "ucsb")
 _REFERENCE_FIELDS = 4  # a patient
@@ -130,4 +130,4 @@ def _zoomed(field: Field, zoom: float, rng: np.random.Generator) -> Rgb:
     # Enlarging softens a picture, so the others are softened too.
     if scale < 2 and rng.random() < 0.6:
         rgb = np.asarray(cv2.GaussianBlur(rgb, (0, 0), rng.uniform(0.4, 2)), np.uint8)
-    return from_another_lab(rgb, 1, rng)
+    return from_another_lab(rgb, 1.7 * rng.uniform(0.3, 1), rng)
