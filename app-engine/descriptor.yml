@@ -2,7 +2,7 @@ $schema: https://cytomine.com/schema-store/tasks/task.v0.json
 name: Tumour purity and cellularity
 name_short: cellularity
 namespace: cytomine_cellularity.predict
-version: 0.2.0
+version: 0.3.0
 description: Finds and classifies nuclei in an H&E slide or annotation, and measures tumour purity and cellularity. For research
   use only.
 authors:
@@ -14,7 +14,7 @@ configuration:
   input_folder: /inputs
   output_folder: /outputs
   image:
-    file: /cytomine_cellularity.predict-0.2.0.tar
+    file: /cytomine_cellularity.predict-0.3.0.tar
   resources:
     ram: 4Gi
     cpus: 2

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .api import Analysis, predict
 
 __all__ = ["Analysis", "CellularityError", "predict"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 TILE_PX = 2048  # the default, at the model's scale
 
 # ONNX Runtime reports usage to its maker unless this is set before it is imported.
