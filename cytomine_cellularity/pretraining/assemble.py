@@ -32,7 +32,7 @@ _LOG_ODDS_A_LOG_RADIUS, _USUAL_LOG_RADIUS_PX = 2.0, 2.0
 _NEST_GAP_UM = 16.0
 _RANGE_FIELDS = 32
 # Where the networks' counts begin to move; docs/scores.md has the figures.
-LIMITS = USUAL_LIMITS | {"sharpness": 0.24, "blurred": 0.18, "small_nuclei": 0.74, "large_nuclei": 0.88}
+LIMITS = USUAL_LIMITS | {"sharpness": 0.24, "blurred": 0.18, "small_nuclei": 0.79, "large_nuclei": 0.88}
 LIMITS |= {"stain_distance": 1.35, "exposure_slack": 1.0}
 # Without other organs, the small crowded nuclei of lymph nodes and gut would pass for a wrong pixel size.
 _PROBE_SHARES = {"nucls": 0.2, "brca_m2c": 0.3, "tnbc": 0.05, "brecahad malignant": 0.08, "ucsb malignant": 0.03}
