@@ -29,7 +29,7 @@ from .validation import LOWEST_THRESHOLD, Found, found_in, nuclei_of
 _MALIGNANCY_OFFSET, _DOUBT = -0.8, [-1.8, 1.8]
 # The tissue network is taught to ignore scale, yet large nuclei are a sign of cancer in every lab.
 _LOG_ODDS_A_LOG_RADIUS, _USUAL_LOG_RADIUS_PX = 2.0, 2.0
-_NEST_GAP_UM = 16.0
+_NEST_GAP_UM = 24.0  # about two cells
 _RANGE_FIELDS = 32
 # Where the networks' counts begin to move; docs/scores.md has the figures.
 LIMITS = USUAL_LIMITS | {"sharpness": 0.24, "blurred": 0.18, "small_nuclei": 0.79, "large_nuclei": 0.88}
