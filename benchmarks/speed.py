@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 import pandas as pd
 import shapely
+from review_speed import time_review
 from server_latency import compare_with_local
 from timing import project_options, shown, time_command, time_peer, time_predict
 
@@ -61,6 +62,7 @@ def on_disk(slide: Path, folder: Path) -> pd.DataFrame:
         shown(f"  train {method}", time_command("train", *labelled, "--method", method, "--out", folder / method))
     for method in PUBLISHED:
         shown(f"  predict {method}", time_predict(slide, *ONE, "--model", folder / method))
+    time_review("  review", folder / "out")
     return labels
 
 
@@ -86,6 +88,7 @@ def on_cytomine(path: Path, labels: pd.DataFrame) -> None:
         shown("  Cytomine evaluate", time_command("evaluate", *project, *ONE))
         for method in (*PUBLISHED, "network"):
             shown(f"  Cytomine train {method}", time_command("train", *project, *ONE, "--method", method))
+        time_review("  Cytomine review", *project)
 
 
 @click.command()
