@@ -1,7 +1,6 @@
 """Times the `review` command's answers to what its page asks, without a browser."""
 
 import re
-import signal
 import statistics
 import subprocess
 import sys
@@ -40,7 +39,7 @@ def time_review(title: str, *arguments: object) -> None:
                 session.post(f"{image}/answer", json={"area": "", "xy": xy, "label": "benign"})
                 waits_s.append(time.perf_counter() - before)
         finally:
-            process.send_signal(signal.SIGINT)
+            process.terminate()
     click.echo(
         f"{title:44}{listed - started:6.1f} s to the worklist, {opened - listed:.2f} s to open, "
         f"{statistics.median(waits_s):.2f} s an answer with its tiles"

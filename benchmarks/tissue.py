@@ -26,6 +26,7 @@ from cytomine_cellularity.commands.local import FileInputs, LocalFiles
 from cytomine_cellularity.commands.source_sink import Sink
 from cytomine_cellularity.commands.train import train
 from cytomine_cellularity.methods.network import Network
+from cytomine_cellularity.methods.network.tissue import Seams
 from cytomine_cellularity.methods.nuclei import Nuclei
 from cytomine_cellularity.model import Model, load_model
 from cytomine_cellularity.slides.local import open_slide
@@ -39,9 +40,9 @@ FOUND: dict[tuple[int, Box], Nuclei] = {}
 class RememberingNetwork(Network):
     """Training leaves the networks as they are, so they need to see each tile only once."""
 
-    def find_nuclei(self, rgb: Rgb, window: Box, slide_size: NDArray[np.float64]) -> Nuclei:
+    def find_nuclei(self, rgb: Rgb, window: Box, slide_size: NDArray[np.float64], seams: Seams) -> Nuclei:
         if (key := (zlib.crc32(rgb.tobytes()), window)) not in FOUND:
-            FOUND[key] = super().find_nuclei(rgb, window, slide_size)
+            FOUND[key] = super().find_nuclei(rgb, window, slide_size, seams)
         return FOUND[key]
 
 

@@ -28,12 +28,12 @@ def each_tile_once():
     find_nuclei, known = Network.find_nuclei, {}
 
     @functools.wraps(find_nuclei)
-    def remembered(network, rgb, window, slide_size):
+    def remembered(network, rgb, window, slide_size, seams):
         if rgb.size > 3 * 1024**2:  # a real slide's tiles would only fill the memory
-            return find_nuclei(network, rgb, window, slide_size)
+            return find_nuclei(network, rgb, window, slide_size, seams)
         key = hash(network), hashlib.sha256(rgb.tobytes()).digest(), window, *slide_size
         if key not in known:
-            known[key] = find_nuclei(network, rgb, window, slide_size)
+            known[key] = find_nuclei(network, rgb, window, slide_size, seams)
         return copy.deepcopy(known[key])
 
     with pytest.MonkeyPatch.context() as patch:

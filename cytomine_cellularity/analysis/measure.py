@@ -173,9 +173,9 @@ def cell_mask(outlines: NDArray[np.float64], window: Box, margin_px: float, gap_
         fixed_point((outlines - window[:2]) / RASTER_PX), (window.height // RASTER_PX, window.width // RASTER_PX)
     )
     cells = cv2.dilate(nuclei, margin)
-    return np.asarray(
-        cv2.morphologyEx(cells, cv2.MORPH_CLOSE, disc(gap_px / 2 / RASTER_PX)) if gap_px else cells, np.uint8
-    )
+    if gap_px:  # twice with half the disc takes half the time; the 0.2 rounds off its corners
+        cells = cv2.morphologyEx(cells, cv2.MORPH_CLOSE, disc(round(gap_px / 4 / RASTER_PX) + 0.2), iterations=2)
+    return np.asarray(cells, np.uint8)
 
 
 def _suggestions(

@@ -307,7 +307,7 @@ def test_a_damaged_default_is_an_error_and_can_be_left(lab):
 def test_scored_regions_calibrate_the_default(lab):
     regions = []
     for index in range(6):
-        rgb = np.pad(HE[: 40 + 30 * index, :200], ((0, 160 - 30 * index), (0, 0), (0, 0)), constant_values=240)
+        rgb = np.pad(HE[: 80 + 24 * index, :200], ((0, 120 - 24 * index), (0, 0), (0, 0)), constant_values=240)
         lab.image = lab.world.add_image(f"{index}.svs", ArraySlide(rgb, (0.5, 0.5)))
         regions.append(lab.draw(shapely.box(0, 0, 200, 200), "ROI"))
         lab.note(lab.image, "patient", f"P{index // 2}")

@@ -120,6 +120,7 @@ def test_a_record_of_the_first_release_is_out_of_date_and_a_damaged_one_fails_al
 
 
 def test_burden_follows_the_properties_as_they_are_when_reporting(spring):
+    spring.draw(shapely.box(0, 0, 300, 200), "Tumour")  # or the model's doubt would add to the message
     with_a_bed(spring)
     for key, value in {"Case": "B-1", "Nodes positive": "2", "metastasis_mm": "3 mm", "Bed (mm)": "20 x 10"}.items():
         spring.note(spring.image, key, value)

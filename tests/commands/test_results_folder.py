@@ -16,7 +16,7 @@ from PIL import Image
 
 from cytomine_cellularity.model import load_model
 
-from helpers import HE, run, summary, write_biased_model, write_regions, write_tiff
+from helpers import HE, run, summary, write_biased_model, write_regions, write_tiff, write_tumour
 
 SMALL = HE[:96, :96]
 
@@ -178,9 +178,10 @@ def test_a_rerun_analyses_only_what_has_changed(study):
 
 
 def test_a_rerun_follows_the_threshold_and_the_regions(study):
-    predict("a.tif", "--min-tumour-nuclei", 0)
+    tumour = "--regions", write_tumour(study / "a.geojson")
+    predict("a.tif", *tumour, "--min-tumour-nuclei", 0)
     assert summary(study / "out").verdict["a"] == "adequate"
-    predict("a.tif", "--min-tumour-nuclei", 5000)
+    predict("a.tif", *tumour, "--min-tumour-nuclei", 5000)
     assert summary(study / "out").verdict["a"] == "inadequate"
     for width in (80, 40):
         predict("a.tif", "--regions", write_regions(study / "a.geojson", ("1", "", shapely.box(0, 0, width, 50))))

@@ -23,13 +23,15 @@ class MeanLevel:
         return np.full(len(windows), self.epithelium), windows.mean(axis=(1, 2, 3))[:, None]
 
 
-def log_odds(network, image, xy, core=None):
+def log_odds(network, image, xy, core=None, seams=None):
     """Beyond the image it is black, which no window may show."""
     size = np.array(image.shape[1::-1], float)
     core = core or Box(0, 0, *image.shape[1::-1]).aligned(32)
     padded = np.pad(image, [(HALO_PX, HALO_PX + 32)] * 2 + [(0, 0)])
     rgb = padded[core.top : core.bottom + WINDOW_PX, core.left : core.right + WINDOW_PX]
-    return tissue_features(network, rgb, core.grown(HALO_PX), size, np.array(xy, float))[:, 0]
+    return tissue_features(
+        network, rgb, core.grown(HALO_PX), size, np.array(xy, float), {} if seams is None else seams
+    )[:, 0]
 
 
 def test_a_window_at_the_edge_moves_inwards():
@@ -54,3 +56,12 @@ def test_every_tile_gives_a_nucleus_the_same_features(epithelium):
     whole = log_odds(MeanLevel(epithelium), image, xy)
     assert np.ptp(whole) > 10
     assert log_odds(MeanLevel(epithelium), image, xy, core) == pytest.approx(whole)
+
+
+def test_neighbouring_tiles_share_the_windows_on_their_seam():
+    image = np.random.default_rng(0).integers(0, 256, (2100, 2100, 3), np.uint8)
+    left, right, seams = Box(256, 256, 512, 512), Box(512, 256, 768, 512), {}
+    log_odds(MeanLevel(), image, [(500, 300)], left, seams)
+    expected = log_odds(alone := MeanLevel(), image, [(520, 300)], right)
+    assert log_odds(second := MeanLevel(), image, [(520, 300)], right, seams) == expected
+    assert len(second.seen) == len(alone.seen) / 2

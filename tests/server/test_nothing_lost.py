@@ -25,7 +25,10 @@ def labelled(tmp_path_factory):
     for name, smallest_um2 in (("few", 18), ("many", 40)):
         rows = "image,x,y,label\n"
         for image in images:
-            for nucleus in predict(image, folder / "out")[1].itertuples():
+            found = predict(image, folder / "out")[1]
+            if name == "few":  # any training tips the calls that are near a tie
+                found = found[found.filter(regex="^p_").max(axis=1) > 0.6]
+            for nucleus in found.itertuples():
                 label = "stromal" if nucleus.area_um2 < smallest_um2 else nucleus.label
                 rows += f"{image.stem},{nucleus.x},{nucleus.y},{label}\n"
         (folder / f"{name}.csv").write_text(rows)

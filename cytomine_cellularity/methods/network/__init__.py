@@ -1,7 +1,8 @@
 """The default method. One network finds nuclei, and a second judges the tissue around them. ONNX Runtime runs both."""
 
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import cv2
@@ -55,7 +56,7 @@ class Network(Method):
         return *(f"embedding {unit}" for unit in units), HEIGHT, SIZE, IRREGULARITY, *APPEARANCE, *self.tissue_features
 
     def for_slide(self, slide: SlidePixels) -> FindNuclei:
-        return self.find_nuclei
+        return partial(self.find_nuclei, seams={})
 
     def fit(
         self, old: LinearClassifier, reference: Reference, examples: Examples, patients: Patients
@@ -88,12 +89,12 @@ class Network(Method):
         """What `heads` gives at these positions."""
         return list(self.sessions[1].run(None, {"xy": xy} | {f"map{i}": level for i, level in enumerate(maps)}))
 
-    def find_nuclei(self, rgb: Rgb, window: Box, slide_size: NDArray[np.float64]) -> Nuclei:
+    def find_nuclei(self, rgb: Rgb, window: Box, slide_size: NDArray[np.float64], seams: tissue.Seams) -> Nuclei:
         """The nuclei in `rgb`, which shows `window` of a slide. What lies beyond `slide_size` is only context."""
         # A patch has too few nuclei for chance errors to average out, so it is seen in four turns.
         turns = 4 if self.tissue_network and slide_size.prod() <= tissue.PATCH_PX2 else 1
         views = [self.maps(np.ascontiguousarray(np.rot90(rgb, turn))) for turn in range(turns)]
-        centre_map = np.mean([np.rot90(seen, -turn) for turn, (seen, _) in enumerate(views)], axis=0)
+        centre_map = _mean([np.rot90(seen, -turn) for turn, (seen, _) in enumerate(views)])
         # Blanked before the search, or a cut nucleus could lose to its own mirror image.
         on_slide = Box(0, 0, *np.ceil(slide_size / CELL_PX - 0.5).astype(int).tolist())
         cells = window.shrunk(CELL_PX)
@@ -103,21 +104,24 @@ class Network(Method):
         xy, height = find_peaks(blanked, self.threshold)
         answers = [self.at(maps, _turned(xy, rgb, turn)) for turn, (_, maps) in enumerate(views)]
         shift, log_radii = answers[0][:2]
-        embedding, *epithelial = (
-            np.mean(part, axis=0) for part in zip(*(answer[2:] for answer in answers), strict=True)
-        )
+        embedding, *epithelial = map(_mean, zip(*(answer[2:] for answer in answers), strict=True))
 
         peak = xy.astype(np.float64) + window[:2]
         centre = peak + shift.clip(-_LONGEST_SHIFT_PX, _LONGEST_SHIFT_PX)
         centre = centre.clip(_EDGE_MARGIN_PX, slide_size - _EDGE_MARGIN_PX)
         radii = np.exp(log_radii).clip(*_RADIUS_RANGE_PX)
-        shape = np.mean([answer[1].mean(axis=1) for answer in answers], axis=0), log_radii.std(axis=1)
+        shape = _mean([answer[1].mean(axis=1) for answer in answers]), log_radii.std(axis=1)
         around = np.zeros((len(xy), len(self.tissue_features)), np.float32)
         if self.tissue_network and (rows := epithelial[0] > _PERHAPS_EPITHELIAL).any():
-            around[rows] = tissue.tissue_features(self.sessions[2], rgb, window, slide_size, peak[rows])
+            around[rows] = tissue.tissue_features(self.sessions[2], rgb, window, slide_size, peak[rows], seams)
         features = np.column_stack([embedding, height, *shape, appearance(rgb, centre - window[:2], radii), around])
         nuclei = Nuclei(peak, centre, _outlines(centre, radii, slide_size), features)
         return nuclei[~_repeats(centre, radii, height)]
+
+
+def _mean(views: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+    """A slide's tile has one view, which is too large to copy for nothing."""
+    return np.mean(views, axis=0) if len(views) > 1 else views[0]
 
 
 def _turned(xy: NDArray[np.float32], rgb: Rgb, turns: int) -> NDArray[np.float32]:
