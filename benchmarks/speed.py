@@ -54,7 +54,9 @@ def on_disk(slide: Path, folder: Path) -> pd.DataFrame:
     shown("  predict", time_predict(slide, *ONE, out=folder / "out"))
     shown("  report", time_command("report", folder / "out"))
     found = pd.read_parquet(next((folder / "out").glob(f"*/{NUCLEI}")), columns=["x", "y", "label"])
-    labels = found.loc[((found.x - found.x.median()) ** 2 + (found.y - found.y.median()) ** 2).nsmallest(LABELS).index]
+    tumour = found[found.label == "malignant"]  # the published methods need some among their labels
+    middle = tumour.iloc[len(tumour) // 2]
+    labels = found.loc[((found.x - middle.x) ** 2 + (found.y - middle.y) ** 2).nsmallest(LABELS).index]
     labels.assign(image=slide.name).to_csv(folder / "labels.csv", index=False)
     labelled = slide, "--annotations", folder / "labels.csv", *ONE
     shown("  evaluate", time_command("evaluate", *labelled, "--out", folder / "evaluation"))
